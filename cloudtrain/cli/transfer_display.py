@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from cloudtrain.cli import console
-from cloudtrain.storage import CopyResult, Entry, Progress
+from cloudtrain.storage import CopyError, CopyResult, Entry, Progress
 
 _RATE_WINDOW_SECONDS = 10
 _NAMES_SHOWN = 5
@@ -112,11 +112,11 @@ def failures(result: CopyResult) -> Iterator[str]:
 
 
 def exit_code(result: CopyResult) -> int:
-    """3 if the store refused every file or could not be reached, 1 for any other failure."""
-    codes = {getattr(error, "exit_code", 1) for error in result.failed.values()}
-    if not codes:
-        return 0
-    return 3 if codes == {3} and not (result.copied or result.skipped) else 1
+    try:
+        result.raise_for_failures()
+    except CopyError as error:
+        return error.exit_code
+    return 0
 
 
 def listing_line(entry: Entry) -> str:

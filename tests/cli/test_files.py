@@ -6,7 +6,14 @@ import sys
 import pytest
 
 from cloudtrain.cli import transfer_display as display
-from cloudtrain.storage import CopyResult, Progress, Storage
+from cloudtrain.storage import (
+    CopyResult,
+    NotFoundError,
+    Progress,
+    Storage,
+    StorageError,
+    UnreachableError,
+)
 
 
 @pytest.fixture
@@ -125,3 +132,18 @@ def test_the_summary_names_what_could_not_be_verified():
     result.copied, result.unverified = ["a", "encrypted.bin"], ["encrypted.bin"]
     text = display.summary(result, 1, verify=True, dry_run=False)
     assert "Only the size of 1 file" in text and "encrypted.bin" in text
+
+
+@pytest.mark.parametrize(
+    ("copied", "error", "code"),
+    [
+        (["a"], UnreachableError("lost"), 3),
+        ([], StorageError("refused"), 3),
+        (["a"], StorageError("refused"), 1),
+        ([], NotFoundError("deleted"), 1),
+    ],
+)
+def test_the_exit_code_says_whether_the_store_is_to_blame(copied, error, code):
+    result = CopyResult()
+    result.copied, result.failed = copied, {"b": error}
+    assert display.exit_code(result) == code

@@ -56,6 +56,19 @@ class Settings:
                 values[name] = _convert(value, getattr(defaults, name), variable)
         return cls(profile=profile, **values)
 
+    @property
+    def registry_prefix(self) -> str:
+        """`registry` as an image's name starts, though users also write it as a URL."""
+        return (self.registry or "").rpartition("://")[2].rstrip("/")
+
+    @property
+    def registry_host(self) -> str:
+        return self.registry_prefix.partition("/")[0]
+
+    def backend_name(self, *wishes: str | None) -> str:
+        """The first that is named, such as a flag's and then a spec's, or else the profile's."""
+        return next(filter(None, (*wishes, self.backend)), "local")
+
 
 def config_file() -> Path:
     return _user_folder("user_config_path", "") / "config.toml"

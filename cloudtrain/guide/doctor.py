@@ -19,7 +19,6 @@ from cloudtrain.packing import engine, registry
 from cloudtrain.runs import resolve
 from cloudtrain.runs.records import new_run_id
 from cloudtrain.settings import Settings, config_file
-from cloudtrain.spec.durations import parse_duration
 from cloudtrain.spec.locations import resolve_locations
 from cloudtrain.spec.model import JobSpec
 from cloudtrain.storage import Location, Storage, credentials
@@ -43,7 +42,7 @@ def examine(
     settings: Settings, backend_name: str | None, spec: JobSpec | None
 ) -> Iterator[Finding]:
     """Yield each finding as it is made, since a server that is down takes a while."""
-    name = backend_name or (spec and spec.backend) or settings.backend or "local"
+    name = settings.backend_name(backend_name, spec.backend if spec else None)
     backend = open_backend(name, settings)
     yield _run("settings", partial(_settings, settings, name))
     yield _run("python", _python, needed=name == "local")
@@ -76,10 +75,7 @@ def _how_to_set(setting: str, example: str) -> str:
 
 
 def _settings(settings: Settings, backend: str) -> str:
-    try:
-        parse_duration(settings.timeout or "1s")
-    except ValueError as error:
-        raise UsageError(f"the `timeout` setting: {error}") from None
+    resolve.default_timeout(settings)
     path = config_file()
     where = f"in {path}" if path.exists() else f"would go in {path}, which does not exist yet"
     return f"backend {backend}; [profiles.{settings.profile}] {where}"
@@ -176,7 +172,7 @@ def _registry(settings: Settings) -> str:
     advice = _how_to_set("registry", "swr.cn-north-4.myhuaweicloud.com/my-org")
     if not settings.registry:
         raise UsageError(f"not set; an image that is built for a cloud goes there. {advice}")
-    prefix = settings.registry.rpartition("://")[2].rstrip("/")
+    prefix = settings.registry_prefix
     name = registry.Name.parse(f"{prefix}/cloudtrain-doctor")
     if not name.host:
         raise UsageError(f"'{prefix}' names no host. {advice}")

@@ -83,12 +83,12 @@ def _direct_name(text: str, local: Details, target: Target) -> str | None:
     if host:
         native = is_swr(host) if modelarts else _UHUB_HOST.fullmatch(host)
         trusted = private_cloud and not settings.registry
-        return text if native or trusted or host == target.registry_host else None
+        return text if native or trusted or host == settings.registry_host else None
     if local or not modelarts or "/" not in repository:
         return None
     # ModelArts itself writes ORG/NAME:TAG for an image in the region's SWR.
     public = settings.region and not private_cloud and f"swr.{settings.region}.myhuaweicloud.com"
-    home = target.registry_host or public
+    home = settings.registry_host or public
     return f"{home}/{text}" if home else text
 
 

@@ -67,7 +67,7 @@ def is_swr(host: str) -> bool:
 def login_for(host: str, settings: Settings) -> Login | None:
     """For SWR, derive it from the user's Huawei keys; else take what `docker login` saved."""
     public = _SWR_HOST.fullmatch(host)
-    private = settings.swr_endpoint and host == (settings.registry or "").partition("/")[0]
+    private = settings.swr_endpoint and host == settings.registry_host
     region = public[1] if public else settings.region
     if (public or private) and region and (login := _swr_login(host, region, settings)):
         return login

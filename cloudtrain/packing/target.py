@@ -53,30 +53,21 @@ class Target:
         chosen = getattr(spec.image, "architecture", None)
         return cls(settings, backend, flavor, chosen or flavor.architecture, push)
 
-    @property
-    def registry_host(self) -> str:
-        return self._registry.partition("/")[0]
-
-    @property
-    def _registry(self) -> str:
-        return (self.settings.registry or "").rpartition("://")[2].rstrip("/")
-
     def name_in_registry(self, name: str) -> str:
         example = _EXAMPLES.get(self.backend, "registry.example.com/TEAM")
-        if not self._registry:
+        prefix = self.settings.registry_prefix
+        if not prefix:
             raise UsageError(
                 "the image has to go to a registry. Set `registry` in your profile, or "
                 f"CLOUDTRAIN_REGISTRY, as in {example}."
             )
-        reference = f"{self._registry}/{name}"
-        if self.backend == "modelarts" and not (
-            Name.parse(reference).host and "/" in self._registry
-        ):
+        reference = f"{prefix}/{name}"
+        if self.backend == "modelarts" and not (Name.parse(reference).host and "/" in prefix):
             raise UsageError(f"the setting `registry` needs a host and an organisation: {example}.")
         return reference
 
     def expected_name(self, name: str) -> str:
-        if self._registry:
+        if self.settings.registry_prefix:
             return self.name_in_registry(name)
         logger.warning("`submit` will need the setting `registry`, to push the image.")
         return f"{_EXAMPLES.get(self.backend, 'registry.example.com/TEAM')}/{name}"

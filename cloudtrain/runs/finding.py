@@ -78,7 +78,7 @@ def recorded_runs() -> Iterator[Run]:
 
 
 def _unrecorded(asked: str | None, settings: Settings) -> Iterator[Run]:
-    backend = asked or settings.backend or "local"
+    backend = settings.backend_name(asked)
     try:
         refs = open_backend(backend, settings).list()
     except CloudtrainError as error:

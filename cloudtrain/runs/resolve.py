@@ -25,7 +25,7 @@ NOT_ASKED = "not asked for"
 
 
 def choose_backend(spec: JobSpec, settings: Settings, asked: str | None) -> Backend:
-    return open_backend(asked or spec.backend or settings.backend or "local", settings)
+    return open_backend(settings.backend_name(asked, spec.backend), settings)
 
 
 def validate(spec: JobSpec, settings: Settings, backend_name: str | None = None) -> list[str]:
@@ -83,7 +83,7 @@ def resolve(spec: JobSpec, settings: Settings, backend_name: str, run_id: str) -
         log=_place(where.log) if spec.log_dir and where.log else None,
         restore=spec.existing_output == "resume",
         retries=spec.retries,
-        timeout=spec.timeout or _default_timeout(settings),
+        timeout=spec.timeout or default_timeout(settings),
         sync_interval=spec.sync_interval,
         cluster=Cluster(spec.nodes, spec.launch, flavor.device_type, flavor.devices, flavor.count),
         values=known_values(spec, run_id),
@@ -157,7 +157,7 @@ def _input_place(location: Location) -> Place:
     return _place(location)
 
 
-def _default_timeout(settings: Settings) -> float | None:
+def default_timeout(settings: Settings) -> float | None:
     try:
         return parse_duration(settings.timeout) if settings.timeout else None
     except ValueError as error:

@@ -129,8 +129,9 @@ def test_a_missing_registry_is_refused_before_the_build(ensure, recipe, client, 
     assert "Building" not in caplog.text
 
 
-def test_the_swr_login_comes_from_the_users_keys(ensure, recipe, client, private):
-    swr = {"registry": f"{private}/org", "region": "cn-north-4", "swr_endpoint": private}
+@pytest.mark.parametrize("written", ["{}/org", "http://{}/other-org/"])
+def test_the_swr_login_comes_from_the_users_keys(ensure, recipe, client, private, written):
+    swr = {"registry": written.format(private), "region": "cn-north-4", "swr_endpoint": private}
     assert ensure(recipe, **REMOTE, **swr).pushed
     assert not ensure(recipe, **REMOTE, **swr).pushed
 

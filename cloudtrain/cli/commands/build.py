@@ -30,7 +30,7 @@ def build(
     settings = Settings.load(console.options().profile)
     spec = load_sound(spec_file, overrides)
     flavor = parse_flavor(spec.flavor)
-    backend = backend or spec.backend or settings.backend or "local"
+    backend = settings.backend_name(backend, spec.backend)
     if only_print:
         text = images.dockerfile_text(spec, settings, backend=backend, flavor=flavor)
         console.result({"dockerfile": text}, text.rstrip())

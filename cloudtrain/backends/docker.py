@@ -24,6 +24,7 @@ from cloudtrain.backends.base import (
     Status,
     parse_job_name,
 )
+from cloudtrain.backends.network import means_this_machine
 from cloudtrain.errors import RemoteError, UnclearError
 from cloudtrain.packing.engine import connect
 from cloudtrain.settings import Settings
@@ -49,7 +50,7 @@ class DockerBackend:
     def check(self, job: ResolvedJob) -> builtins.list[str]:
         problems = this_machine.check_hardware(job)
         engine = urlsplit(os.environ.get("DOCKER_HOST", ""))
-        if engine.scheme in ("ssh", "tcp") and not is_loopback(engine.geturl()):
+        if engine.scheme in ("ssh", "tcp") and not means_this_machine(engine.geturl()):
             problems.append(
                 f"DOCKER_HOST names another machine, {engine.hostname}, which cannot mount this "
                 "one's folders. Run cloudtrain there, or unset DOCKER_HOST."
@@ -65,7 +66,7 @@ class DockerBackend:
             bridged = any(n["Name"] == "bridge" for n in self._api.networks(names=["bridge"]))
             # A rootless engine maps the container's root to the caller.
             rootless = os.name == "posix" and os.getuid() != 0 and self._is_rootless()
-        store_is_here = any(map(is_loopback, job.manifest.store_env.values()))
+        store_is_here = any(map(means_this_machine, job.manifest.store_env.values()))
         details = {
             "network": "bridge" if bridged and not store_is_here else "host",
             "user": "0:0" if rootless else "",
@@ -177,8 +178,3 @@ def _engine_errors(
             raise RemoteError(f"Docker refused: {explanation}") from error
     except RequestException as error:
         raise unanswered(f"Docker does not answer: {error}") from error
-
-
-def is_loopback(url: str) -> bool:
-    host = (urlsplit(url if "//" in url else f"//{url}").hostname or "").lower()
-    return host in ("localhost", "::1") or host.startswith("127.") or host.endswith(".localhost")

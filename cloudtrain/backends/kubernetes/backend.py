@@ -10,9 +10,9 @@ import logging
 
 from cloudtrain.backends.base import Cursor, JobRef, LogPage, Plan, ResolvedJob, State, Status
 from cloudtrain.backends.consoles import complete_saved, saved_page
-from cloudtrain.backends.docker import is_loopback
 from cloudtrain.backends.kubernetes import diagnosis, objects
 from cloudtrain.backends.kubernetes.api import Api, Object
+from cloudtrain.backends.network import means_this_machine
 from cloudtrain.errors import CloudtrainError, RemoteError, UnclearError, UsageError
 from cloudtrain.settings import Settings
 from cloudtrain.spec.flavors import parse_flavor
@@ -55,7 +55,7 @@ class KubernetesBackend:
         return True
 
     def prepare(self, job: ResolvedJob) -> ResolvedJob:
-        if endpoint := next(filter(is_loopback, job.manifest.store_env.values()), None):
+        if endpoint := next(filter(means_this_machine, job.manifest.store_env.values()), None):
             raise UsageError(
                 f"pods cannot reach a store at {endpoint}, which to them is themselves. "
                 "Give the store an address that both this machine and the cluster reach."

@@ -17,10 +17,10 @@ from huaweicloudsdkcore.http.http_config import HttpConfig
 from huaweicloudsdkcore.http.http_handler import HttpHandler
 from huaweicloudsdkmodelarts import v1 as sdk
 from huaweicloudsdkmodelarts.v1.region.modelarts_region import ModelArtsRegion
-from urllib3.exceptions import ConnectTimeoutError
 
 from cloudtrain import stores
 from cloudtrain.backends.modelarts.refusals import DUPLICATE_NAME, RefusedError, refusal
+from cloudtrain.backends.network import never_sent
 from cloudtrain.errors import RemoteError, UnclearError, UsageError
 from cloudtrain.settings import Settings
 
@@ -174,7 +174,8 @@ class Api:
         except ServiceResponseException as error:  # a 429 to a GET bypasses `_raise_refusal`
             raise refusal(error.status_code, {"error_msg": "too many requests"}, None) from error
         except (SdkException, OSError, ValueError, TypeError, AttributeError) as error:
-            if _never_sent(error):
+            # The SDK has one exception for a connection that failed and for one that broke.
+            if never_sent(error.__context__):
                 raise RemoteError(
                     f"Cannot reach ModelArts at {self._endpoint}: {error}. Check the network and "
                     "the `region`, `modelarts_endpoint` and `ca_bundle` settings."
@@ -194,15 +195,6 @@ def _raise_refusal(response: requests.Response, **_: object) -> None:
     except (ValueError, TypeError):
         reply = {"error_msg": response.reason}
     raise refusal(response.status_code, reply, response.headers.get("X-Request-Id"))
-
-
-def _never_sent(error: BaseException) -> bool:
-    """The SDK has one exception for a connection that failed and for one that broke."""
-    cause = error.__context__
-    if not isinstance(cause, requests.ConnectionError) or not cause.args:
-        return False
-    reason = getattr(cause.args[0], "reason", None)
-    return isinstance(reason, ConnectTimeoutError) or "CERTIFICATE_VERIFY_FAILED" in str(reason)
 
 
 def _public_endpoint(region: str) -> str:

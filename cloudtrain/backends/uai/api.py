@@ -6,6 +6,7 @@ import logging
 from typing import Any
 from urllib.parse import urlsplit
 
+from cloudtrain.backends.network import is_loopback, never_sent
 from cloudtrain.errors import RemoteError, UnclearError, UsageError
 from cloudtrain.settings import Settings
 
@@ -81,7 +82,7 @@ class UaiApi:
         except exc.HTTPStatusException as error:
             unclear, said = error.status_code >= 500, f"HTTP status {error.status_code}."
         except requests.RequestException as error:
-            unclear, said = not _never_sent(error), f"no answer from {self._endpoint} ({error})."
+            unclear, said = not never_sent(error), f"no answer from {self._endpoint} ({error})."
         except (exc.UCloudException, ValueError, AttributeError):
             unclear, said = True, f"{self._endpoint} gave a reply that is not the API's."
         # Raised here, so that no traceback shows a reply that quotes the request.
@@ -92,15 +93,6 @@ class UaiApi:
 def _endpoint(settings: Settings) -> str:
     endpoint = settings.uai_endpoint or DEFAULT_ENDPOINT
     url = urlsplit(endpoint if "://" in endpoint else f"https://{endpoint}")
-    if url.scheme != "https" and url.hostname not in ("localhost", "127.0.0.1", "::1"):
+    if url.scheme != "https" and not is_loopback(url.geturl()):
         raise UsageError("`uai_endpoint` must be https: UAI Train is sent your private key.")
     return url.geturl()
-
-
-def _never_sent(error: OSError) -> bool:
-    from urllib3.exceptions import ConnectTimeoutError
-
-    # A refused connection and an unknown host are of this class too.
-    return any(
-        isinstance(getattr(part, "reason", None), ConnectTimeoutError) for part in error.args
-    )

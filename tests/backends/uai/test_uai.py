@@ -14,6 +14,8 @@ from tests.backends.contract import PATIENCE, Contract
 from tests.backends.uai.server import FEN_PER_JOB, signature
 from tests.jobs import ENDLESS, numbered, wait_for_line
 from tests.services.process import free_port
+from tests.storage.front import Front
+from tests.storage.vendors import private_tls
 from tests.waiting import wait_for
 
 CREATE = "CreateUAITrainJob"
@@ -249,8 +251,18 @@ def test_a_create_that_never_left_is_a_plain_failure(site, tmp_path):
     assert raised.type is RemoteError
 
 
-def test_the_private_key_never_travels_over_plain_http():
+def test_a_create_behind_an_untrusted_certificate_is_a_plain_failure(site, tmp_path):
+    plan = resolve.plan(cloudtrain.JobSpec.load(site.job_file(tmp_path, "")), Settings.load())
+    with Front(None, private_tls(tmp_path, ["localhost"])[0]) as front:
+        untrusted = type(site.open())(Settings(uai_endpoint=f"https://localhost:{front.port}"))
+        with pytest.raises(RemoteError, match="CERTIFICATE_VERIFY_FAILED") as raised:
+            untrusted.submit(plan, {})
+    assert raised.type is RemoteError
+
+
+@pytest.mark.parametrize("host", ["api.invalid", "127.invalid", "api.localhost"])
+def test_the_private_key_never_travels_over_plain_http(host):
     pytest.importorskip("ucloud")
     scope = {"region": "cn-bj2", "zone": "cn-bj2-04", "project": None}
     with pytest.raises(UsageError, match="must be https"):
-        UaiApi(Settings(uai_endpoint="http://api.invalid"), scope)
+        UaiApi(Settings(uai_endpoint=f"http://{host}"), scope)

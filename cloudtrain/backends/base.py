@@ -7,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from cloudtrain.launcher.manifest import Manifest, Place
+from cloudtrain.launcher.manifest import LOG_FOLDER, Manifest, Place
 from cloudtrain.launcher.report import saved_folder
-from cloudtrain.storage import Location
+from cloudtrain.storage import Location, Where
 
 # Past the job's own timeout, a platform's deadline leaves this long for the last sync.
 LAST_SYNC_SECONDS = 600
+
+# The roles of the places that a job writes. It reads the others: `data` and `inputs/NAME`.
+RESULT_ROLES = ("output", "log")
 
 Cursor = dict[str, Any]
 
@@ -63,21 +66,14 @@ class ResolvedJob:
     def remote_ref(self, scope: dict[str, Any]) -> JobRef:
         """The reference to a job whose reports and log are read from where it saves them."""
         manifest = self.manifest
-        saved = saved_folder(manifest.run_id, manifest.submission)
-        output = Location.parse(manifest.output.location)
-        log = Location.parse(manifest.log.location) if manifest.log else output / "logs"
-        return JobRef(
-            manifest.run_id,
-            manifest.submission,
-            self.job_name,
-            manifest.cluster.nodes,
-            reports=str(output / saved),
-            segments=str(log / saved),
-            scope=scope,
+        nodes = manifest.cluster.nodes
+        ref = JobRef(manifest.run_id, manifest.submission, self.job_name, nodes, scope=scope)
+        return ref.saved_in(
+            manifest.output.location, manifest.log.location if manifest.log else None
         )
 
     def map_places(self, change: Callable[[str, Place], Place]) -> Manifest:
-        """The manifest with each place changed. Roles: data, inputs/NAME, output and log."""
+        """The manifest with each place replaced by `change(role, place)`."""
         manifest = self.manifest
         return replace(
             manifest,
@@ -100,6 +96,12 @@ class JobRef:
     reports: str = ""  # the folder or URL that holds the launcher's `report-N.json`
     segments: str = ""  # the folder or URL that holds its `console-N/` segments
     scope: dict[str, Any] = field(default_factory=dict)  # the backend's own: region, namespace
+
+    def saved_in(self, output: Where, log: Where | None = None) -> JobRef:
+        """The same job, with its reports and log where a launcher with these places saves them."""
+        saved, output = saved_folder(self.run_id, self.submission), Location.parse(output)
+        log = Location.parse(log) if log else output / LOG_FOLDER
+        return replace(self, reports=str(output / saved), segments=str(log / saved))
 
 
 @dataclass
@@ -183,6 +185,11 @@ class Backend(Protocol):
 
     def list(self) -> list[JobRef]:
         """Our jobs that the platform knows, newest first, whichever machine submitted them."""
+
+
+def source_field(role: str) -> tuple[str, ...]:
+    """Where the spec names a place that the job reads."""
+    return ("data_dir",) if role == "data" else tuple(role.split("/", 1))
 
 
 def job_name(name: str, run_id: str, submission: int) -> str:

@@ -11,7 +11,7 @@ from cloudtrain.backends import containers
 from cloudtrain.backends.base import JobRef, Plan, ResolvedJob
 from cloudtrain.backends.docker import DockerBackend
 from cloudtrain.backends.local import LocalBackend
-from cloudtrain.launcher.manifest import Manifest, Place
+from cloudtrain.launcher.manifest import Manifest
 from cloudtrain.packing.engine import engine_errors
 from cloudtrain.platforms import MODELARTS, UAI, Platform
 from cloudtrain.settings import Settings
@@ -55,7 +55,7 @@ class ContainerRehearsal(DockerBackend):
         manifest, arguments = self._laid_out(dataclasses.replace(job, manifest=plan.manifest))
         moved = {
             before.location: after.location
-            for before, after in zip(_places(plan.manifest), _places(manifest), strict=True)
+            for before, after in zip(plan.manifest.places(), manifest.places(), strict=True)
         }
         for node, request in enumerate(plan.request["containers"]):
             self._owner = request["User"]
@@ -159,18 +159,11 @@ class ContainerRehearsal(DockerBackend):
                 api.remove_container(container, v=True, force=True)
 
 
-def _places(manifest: Manifest) -> list[Place]:
-    return [
-        *filter(None, [manifest.data, manifest.output, manifest.log]),
-        *manifest.inputs.values(),
-    ]
-
-
 def _through_channels(manifest: Manifest) -> tuple[Manifest, list[str]]:
     from cloudtrain.backends.modelarts.channels import Channels
 
     manifest = Channels(spare=Location.parse("unused")).reroute(manifest)
-    return manifest, [f"--{place.argument}={place.location}" for place in _places(manifest)]
+    return manifest, [f"--{place.argument}={place.location}" for place in manifest.places()]
 
 
 def _on_uai(job: ResolvedJob) -> tuple[Manifest, list[str]]:

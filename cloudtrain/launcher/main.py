@@ -33,8 +33,7 @@ def read_manifest(arguments: list[str]) -> Manifest:
         manifest = Manifest.from_json(file.read(), arguments[0])
     if "://" not in manifest.code:
         manifest.code = os.path.join(os.path.dirname(os.path.abspath(arguments[0])), manifest.code)
-    places = [manifest.output, manifest.data, manifest.log, manifest.previous_output]
-    for place in [*filter(None, places), *manifest.inputs.values()]:
+    for place in manifest.places():
         _locate(place, arguments[1:])
     manifest.scratch = os.path.abspath(manifest.scratch or _default_scratch(manifest))
     os.environ.update(manifest.store_env)

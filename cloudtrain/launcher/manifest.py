@@ -15,6 +15,7 @@ from cloudtrain.launcher import formats
 
 VERSION = 1
 OWN_FOLDER = ".cloudtrain"
+LOG_FOLDER = "logs"  # in the output, for a job with no `log_dir`
 STOP_GRACE_SECONDS = 20.0
 
 MOUNTED = "mounted"  # `location` is the real folder or file, used in place
@@ -79,7 +80,7 @@ class Manifest:
     code: str = "code.tar.gz"  # the bundle: a URL, or a path from the manifest's folder
     data: Place | None = None
     inputs: dict[str, Place] = field(default_factory=dict)
-    log: Place | None = None  # None is `logs` in the output
+    log: Place | None = None  # None is `LOG_FOLDER` in the output
     previous_output: Place | None = None  # what to restore from, if `output` cannot be read
     # The run starts with what the output holds. A later submission always gets the run's own work.
     restore: bool = False
@@ -114,6 +115,10 @@ class Manifest:
     keyless: bool = False  # the job has no keys for any store
     # A rehearsal: `mox` sends remote writes to this folder, and real stores are never touched.
     overlay: str = ""
+
+    def places(self) -> list[Place]:
+        single = (self.data, self.output, self.log, self.previous_output)
+        return [*filter(None, single), *self.inputs.values()]
 
     def to_json(self) -> bytes:
         return formats.dumps(self, VERSION)

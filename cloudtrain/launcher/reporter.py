@@ -14,7 +14,7 @@ from cloudtrain.launcher.console import Console, Echo
 from cloudtrain.launcher.environment import secret_values
 from cloudtrain.launcher.files import write_whole
 from cloudtrain.launcher.interrupts import is_outage
-from cloudtrain.launcher.manifest import MOUNTED, Manifest
+from cloudtrain.launcher.manifest import LOG_FOLDER, MOUNTED, Manifest
 from cloudtrain.launcher.segments import Segments
 from cloudtrain.launcher.shelf import open_shelf
 
@@ -42,7 +42,7 @@ class Reporter:
         self._saved_name = f"{saved}/{report.report_name(node)}"
         log = manifest.log or manifest.output
         self._log_in_place = log.access == MOUNTED
-        self._log_shelf = open_shelf(log.location.rstrip("/") + ("" if manifest.log else "/logs"))
+        self._log_shelf = open_shelf(log.location if manifest.log else self._shelf.at(LOG_FOLDER))
         self._log_folder = f"{saved}/{report.segment_folder(node)}"
         self._segments = Segments(self.console.read, self._write_segment)
         self._topics: set[str] = set()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cloudtrain.errors import CloudtrainError
 from cloudtrain.launcher import files
 from cloudtrain.launcher.interrupts import store_patience
-from cloudtrain.launcher.manifest import MOUNTED, OWN_FOLDER, Manifest, Place
+from cloudtrain.launcher.manifest import LOG_FOLDER, MOUNTED, OWN_FOLDER, Manifest, Place
 from cloudtrain.launcher.shelf import job_storage
 from cloudtrain.launcher.unpack import unpack
 
@@ -50,7 +50,7 @@ class Workspace:
             raise CloudtrainError(f"`workdir` is {manifest.workdir!r}, which is not in the code.")
         self.sources = {name: self._fetch(name, place) for name, place in self._places.items()}
         self.output = self._folder("output", manifest.output, output_in_place)
-        log = manifest.log or Place("", os.path.join(self.output, "logs"), MOUNTED)
+        log = manifest.log or Place("", os.path.join(self.output, LOG_FOLDER), MOUNTED)
         inside = log_in_output(manifest)
         if inside is None:
             self.log = self._folder("logs", log, log.access == MOUNTED)
@@ -152,7 +152,7 @@ def log_in_output(manifest: Manifest) -> str | None:
     """Return the log folder's name within the output, or None if it is a place of its own."""
     log, output = manifest.log, manifest.output
     if log is None:
-        return "logs"
+        return LOG_FOLDER
     ours = f"{output.location.rstrip('/')}/{OWN_FOLDER}"
     if files.is_inside(log.location, output.location) and not files.is_inside(log.location, ours):
         return log.location[len(output.location.rstrip("/")) :].strip("/")

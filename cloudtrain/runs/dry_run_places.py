@@ -9,7 +9,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from cloudtrain.backends.base import ResolvedJob
+from cloudtrain.backends.base import RESULT_ROLES, ResolvedJob, source_field
 from cloudtrain.errors import SpecError
 from cloudtrain.launcher.manifest import OWN_FOLDER, Manifest, Place
 from cloudtrain.settings import cache_folder
@@ -18,7 +18,7 @@ from cloudtrain.storage import Location, Storage
 
 LIMIT_BYTES = 10**9
 _ENDED = "ended"
-_KEPT = ("output", "log", _ENDED)
+_KEPT = (*RESULT_ROLES, _ENDED)
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Scratch:
 
         def replace(role: str, place: Place) -> Place:
             location, file = self.folder / role, ""
-            if role not in ("output", "log"):
+            if role not in RESULT_ROLES:
                 chosen = sample if role == "data" else None
                 location, file = self._fetch(role, chosen or Location.parse(place.origin), chosen)
             # A script is told the origin, and must not find the user's real folder behind it.
@@ -64,7 +64,7 @@ class Scratch:
                     shutil.rmtree(path, ignore_errors=True)
 
     def _fetch(self, role: str, source: Location, sample: Location | None) -> tuple[Path, str]:
-        field = ("data_dir",) if role == "data" else tuple(role.split("/", 1))
+        field = source_field(role)
         found = self._storage.stat(source)
         file = source.name if found and not found.is_dir else ""
         names, size = ([file], found.size) if found and file else self._measure(source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from cloudtrain.backends.base import ResolvedJob
+from cloudtrain.backends.base import RESULT_ROLES, ResolvedJob, source_field
 from cloudtrain.errors import Problem, SpecError, did_you_mean
 from cloudtrain.launcher.manifest import OWN_FOLDER, Place
 from cloudtrain.storage import Location
@@ -20,7 +20,7 @@ def look_at_places(spec: JobSpec, job: ResolvedJob, storage: Storage) -> Resolve
     problems: list[Problem] = []
 
     def look(role: str, place: Place) -> Place:
-        if role in ("output", "log"):
+        if role in RESULT_ROLES:
             return place
         source = Location.parse(job.staged.get(place.origin) or _whole_location(place))
         entry = storage.stat(source)
@@ -30,8 +30,7 @@ def look_at_places(spec: JobSpec, job: ResolvedJob, storage: Storage) -> Resolve
             folder = str(source).removesuffix(source.name)
             return dataclasses.replace(place, location=folder, file=source.name)
         if not has_files(storage, source):
-            field = ("data_dir",) if role == "data" else tuple(role.split("/", 1))
-            problems.append(spec.problem(field, _nothing_there(storage, source)))
+            problems.append(spec.problem(source_field(role), _nothing_there(storage, source)))
         return place
 
     manifest = job.map_places(look)

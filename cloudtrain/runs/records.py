@@ -24,7 +24,8 @@ from typing import Any, TypeVar
 
 from cloudtrain.backends.base import JobRef, ResolvedJob, State
 from cloudtrain.errors import UsageError
-from cloudtrain.launcher import formats
+from cloudtrain.launcher import files, formats
+from cloudtrain.launcher.manifest import LOG_FOLDER
 from cloudtrain.runs.status import RunStatus
 from cloudtrain.settings import runs_folder
 from cloudtrain.storage import Location
@@ -67,7 +68,7 @@ class RunRecord:
         staged = {delivery.local: Location.parse(delivery.staged) for delivery in self.deliveries}
         output = staged.get(self.output_dir, Location.parse(self.output_dir))
         if self.job is None or self.job.manifest.log is None:
-            return output, output / "logs"
+            return output, output / LOG_FOLDER
         return output, staged.get(self.log_dir, Location.parse(self.log_dir))
 
     def blank_status(self, submission: Submission) -> RunStatus:
@@ -198,10 +199,4 @@ def _read(kind: type[Record], path: Path) -> Record:
 
 
 def _write(path: Path, record: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
-    with partial.open("wb") as file:
-        file.write(formats.dumps(record, VERSION))
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    files.write_whole(str(path), formats.dumps(record, VERSION), durable=True)

@@ -8,7 +8,7 @@ import logging
 import platform
 from typing import TYPE_CHECKING
 
-from cloudtrain.backends.base import ResolvedJob
+from cloudtrain.backends.base import RESULT_ROLES, ResolvedJob
 from cloudtrain.errors import SpecError, UsageError
 from cloudtrain.launcher.manifest import OWN_FOLDER, Place
 from cloudtrain.runs.records import BUNDLE_NAME
@@ -32,7 +32,7 @@ def through_staging(spec: JobSpec, job: ResolvedJob, settings: Settings) -> Reso
             return place
         # The same data goes to the same URL in every run, so that only changes are sent.
         key = hashlib.sha256(repr((platform.node(), place.origin)).encode()).hexdigest()[:16]
-        folder = root / (f"runs/{run_id}/{role}/" if role in ("output", "log") else f"data/{key}/")
+        folder = root / (f"runs/{run_id}/{role}/" if role in RESULT_ROLES else f"data/{key}/")
         url = str(folder / place.file)
         staged[url] = place.origin
         return dataclasses.replace(place, origin=url, location=str(folder))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from cloudtrain.backends.base import Backend, ResolvedJob
 from cloudtrain.errors import SpecError, UsageError
+from cloudtrain.launcher.manifest import LOG_FOLDER
 from cloudtrain.packing.bundle import write_bundle
 from cloudtrain.packing.selection import spec_folders
 from cloudtrain.runs import resolve, sending, staging
@@ -138,7 +139,7 @@ def _record(spec: JobSpec, job: ResolvedJob, backend: Backend, settings: Setting
         settings.profile,
         created=time.time(),
         output_dir=output,
-        log_dir=logs[0] if logs else str(Location.parse(output) / "logs"),
+        log_dir=logs[0] if logs else str(Location.parse(output) / LOG_FOLDER),
         job=job,
         deliveries=[
             Delivery(url, job.staged[url], fingerprints(Path(job.staged[url])))

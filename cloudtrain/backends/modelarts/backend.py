@@ -17,7 +17,6 @@ from cloudtrain.backends.modelarts.refusals import JOB_NOT_FOUND, NOT_STOPPABLE,
 from cloudtrain.backends.modelarts.request import ModelArtsPlan, plan_job
 from cloudtrain.backends.modelarts.status import ABNORMAL, phase_of, read_status, state_of
 from cloudtrain.errors import RemoteError, UnclearError, UsageError
-from cloudtrain.launcher.report import saved_folder
 from cloudtrain.launcher.segments import read_log
 from cloudtrain.settings import Settings
 from cloudtrain.spec.flavors import parse_flavor
@@ -193,6 +192,5 @@ def _reference(job: dict[str, Any], scope: dict[str, Any]) -> JobRef | None:
     _, run_id, submission = parsed
     nodes = ((job.get("spec") or {}).get("resource") or {}).get("node_count") or 1
     ref = JobRef(run_id, submission, metadata["name"], nodes, metadata["id"], scope=scope)
-    if folders := channels.written_folders(job):
-        ref.reports, ref.segments = (str(f / saved_folder(run_id, submission)) for f in folders)
-    return ref
+    folders = channels.written_folders(job)
+    return ref.saved_in(*folders) if folders else ref

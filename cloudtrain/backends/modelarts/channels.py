@@ -71,8 +71,8 @@ def _channel(name: str, folder: Location) -> dict[str, Any]:
     return {"name": name, "access_method": "parameter", "remote": remote}
 
 
-def written_folders(job: dict[str, Any]) -> tuple[Location, Location] | None:
-    """Give the output and log folders of a job as ModelArts describes it."""
+def written_folders(job: dict[str, Any]) -> tuple[Location, Location | None] | None:
+    """Give a job's output folder, and its log's if it has one, as ModelArts describes them."""
     folders = {
         channel["name"]: Location.parse("obs:/" + path)
         for channel in (job.get("algorithm") or {}).get("outputs") or []
@@ -81,4 +81,4 @@ def written_folders(job: dict[str, Any]) -> tuple[Location, Location] | None:
     }
     if OUTPUT not in folders:
         return None
-    return folders[OUTPUT], folders.get(LOG, folders[OUTPUT] / "logs")
+    return folders[OUTPUT], folders.get(LOG)

@@ -253,7 +253,4 @@ def _scope(options: dict[str, Any]) -> dict[str, Any]:
 def _ref(job_name: str, output: Location | None, scope: dict[str, Any]) -> JobRef:
     _, run_id, submission = parse_job_name(job_name) or ("", "", 1)
     ref = JobRef(run_id, submission, job_name, scope=scope)
-    if output:
-        saved = saved_folder(run_id, submission)
-        ref.reports, ref.segments = str(output / saved), str(output / f"logs/{saved}")
-    return ref
+    return ref.saved_in(output) if output else ref

@@ -11,7 +11,7 @@ from typing import Callable
 
 from cloudtrain.errors import CloudtrainError
 from cloudtrain.launcher import files
-from cloudtrain.launcher.manifest import CHANNEL, COPIED, OWN_FOLDER
+from cloudtrain.launcher.manifest import CHANNEL, COPIED, LOG_FOLDER, OWN_FOLDER
 from cloudtrain.launcher.shelf import Shelf, open_shelf
 from cloudtrain.launcher.sync import generations, tidy
 from cloudtrain.launcher.sync.content import Fetched, digest
@@ -39,7 +39,7 @@ def fetch_output(
             return CopyResult()
         result = storage.copy(source, place, exclude=[f"{OWN_FOLDER}/"], progress=progress)
         if place.is_local and any(file.link for file in newest.files.values()):
-            found = next(History(shelf, "", "logs").candidates()).files
+            found = next(History(shelf, "", LOG_FOLDER).candidates()).files
             links = {name: file for name, file in found.items() if file.link}
             _place(Fetched([], ""), links, str(place), replace=False)
     elif place.is_local:
@@ -59,7 +59,7 @@ def settle_output(storage: Storage, output: Where, run_id: str, completed: bool)
     Harmless to repeat or to skip.
     """
     shelf = open_shelf(str(output), storage)
-    history = History(shelf, run_id, "logs")
+    history = History(shelf, run_id, LOG_FOLDER)
     newest = history.newest
     if newest.access != CHANNEL or newest.run_id != run_id:
         return
@@ -88,7 +88,7 @@ def _fetch_generation(shelf: Shelf, target: str) -> CopyResult:
     incoming = os.path.join(target, OWN_FOLDER, "incoming")
     try:
         for tries_left in reversed(range(_TRIES)):
-            history, fetched = History(shelf, "", "logs"), Fetched([shelf], incoming)
+            history, fetched = History(shelf, "", LOG_FOLDER), Fetched([shelf], incoming)
             for candidate in history.candidates():
                 needed = {n: f for n, f in candidate.files.items() if not _has(target, n, f)}
                 if not any(needed[name].sha256 for name in fetched.gather(needed)):

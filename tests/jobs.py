@@ -3,6 +3,8 @@
 import json
 import textwrap
 
+from cloudtrain.errors import SpecError
+from cloudtrain.spec import checks
 from tests.waiting import wait_for
 
 # Saves a checkpoint when asked to stop, as a well-behaved trainer does.
@@ -31,6 +33,14 @@ def write_job(folder, script, **fields):
     path = folder / "job.yaml"
     path.write_text(json.dumps({"code": "src", **start, **fields}, indent=1), encoding="utf-8")
     return path
+
+
+def load_checked(path, overrides=()):
+    """Load and check a job file, as the commands do before they ask a backend."""
+    spec = checks.load_sound(path, overrides)
+    if problems := checks.check(spec):
+        raise SpecError(problems)
+    return spec
 
 
 def wait_for_line(run, ending):

@@ -27,16 +27,6 @@ def check(spec: JobSpec, *, rehearsal: bool = False) -> list[Problem]:
     return _check(spec, set(), rehearsal)
 
 
-def load_checked(
-    path: str | os.PathLike[str], overrides: Iterable[str] = (), *, rehearsal: bool = False
-) -> JobSpec:
-    """Load a job, or raise with the file's problems and this machine's together."""
-    spec, problems, doubted = load_partly(path, overrides)
-    if problems := [*problems, *_check(spec, doubted, rehearsal)]:
-        raise SpecError(messages.in_order(problems))
-    return spec
-
-
 def load_sound(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> JobSpec:
     """Load a job for a caller that will run `check` along with checks of its own.
 

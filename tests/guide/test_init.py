@@ -13,9 +13,9 @@ import yaml
 from cloudtrain.errors import UsageError
 from cloudtrain.guide.init import init
 from cloudtrain.launcher import placeholders
-from cloudtrain.spec.checks import load_checked
 from cloudtrain.spec.model import JobSpec
 from cloudtrain.spec.stages import build_stages
+from tests.jobs import load_checked
 
 ARGPARSE = """
     import argparse, json

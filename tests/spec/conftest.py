@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from cloudtrain.errors import SpecError
-from cloudtrain.spec.checks import load_checked
+from tests.jobs import load_checked
 
 
 @pytest.fixture

@@ -23,10 +23,10 @@ def sweep(
 ) -> int:
     """Run each combination in the spec's `sweep`, and rank them."""
     from cloudtrain.runs import sweeps
-    from cloudtrain.spec.model import JobSpec
+    from cloudtrain.spec.checks import load_sound
 
     trials = sweeps.sweep(
-        JobSpec.load(spec_file, overrides),
+        load_sound(spec_file, overrides),
         backend,
         parallel=parallel,
         metric=metric,

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cloudtrain.spec.flavors import REHEARSAL_HINT
+
 ROOT = Path("/")
 
 
@@ -95,8 +97,8 @@ def missing_devices(device_type: str, wanted: int) -> list[str]:
     family = FAMILIES[device_type]
     return [
         f"the job needs {wanted} {family.label}{'s' * (wanted > 1)} and this machine has {found}. "
-        f"Check `{family.tool}` and {family.variable}, choose a cloud with --backend, "
-        "or rehearse on the CPU with `cloudtrain dry-run`."
+        f"Check `{family.tool}` and {family.variable}, or choose a cloud with --backend."
+        + REHEARSAL_HINT
     ]
 
 

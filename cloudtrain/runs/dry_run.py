@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from cloudtrain.runs.run import Run
 from cloudtrain.runs.status import RunStatus
 from cloudtrain.settings import Settings
 from cloudtrain.spec import checks
+from cloudtrain.spec.flavors import REHEARSAL_HINT
 from cloudtrain.spec.locations import resolve_locations
 from cloudtrain.spec.model import JobSpec
 from cloudtrain.spec.templates import KEY_VARIABLES
@@ -149,8 +149,7 @@ def _objections(spec: JobSpec, settings: Settings, target: str) -> list[str]:
         return resolve.validate(spec, settings, target)
     except UsageError as error:
         problems = error.problems if isinstance(error, SpecError) else [error]
-        # Advice to rehearse is no use in a rehearsal.
-        texts = (re.sub(r"\. [^.]*dry-run.*", ".", str(problem)) for problem in problems)
+        texts = (str(problem).removesuffix(REHEARSAL_HINT) for problem in problems)
         return [*checks.warnings(spec), *(f"`submit` would refuse: {text}" for text in texts)]
 
 

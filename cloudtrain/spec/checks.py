@@ -11,7 +11,7 @@ from cloudtrain.errors import Problem, SpecError, did_you_mean
 from cloudtrain.launcher import placeholders
 from cloudtrain.spec import messages, templates
 from cloudtrain.spec.document import FieldPath, dotted
-from cloudtrain.spec.flavors import parse_flavor
+from cloudtrain.spec.flavors import REHEARSAL_HINT, parse_flavor
 from cloudtrain.spec.locations import Locations, local_path, resolve_locations
 from cloudtrain.spec.model import ImageSpec, JobSpec, load_partly
 from cloudtrain.spec.stages import convention_flags
@@ -162,7 +162,7 @@ def _needs(spec: JobSpec) -> Iterator[Finding]:
     for step in steps_of(spec):
         if step.needs and not parse_flavor(spec.flavor).provides(step.needs):
             problem = f"stage '{step.name}' needs {step.needs}, but the flavor is {spec.flavor}."
-            yield (*step.path, "needs"), f"{problem} Change the flavor; a dry-run skips the stage."
+            yield (*step.path, "needs"), f"{problem} Change the flavor.{REHEARSAL_HINT}"
 
 
 def _idle_devices(spec: JobSpec) -> Iterator[Finding]:

@@ -232,6 +232,12 @@ def test_a_hard_coded_url_is_judged_by_the_keys_of_the_real_job(as_process, back
     assert verdict.outcome == outcome and "obs://b/x" in str(verdict)
 
 
+def test_a_rehearsal_warns_of_a_missing_device_without_advice_to_rehearse(as_process):
+    verdict = as_process(SAVE, backend="local", flavor="MLU:1024")
+    assert mentions(verdict.warnings, "`submit` would refuse", "1024 Cambricon MLUs", "--backend")
+    assert not mentions(verdict.warnings, "dry-run")
+
+
 def test_the_time_limit_is_inconclusive(as_process):
     verdict = as_process(SAVE + "import time; time.sleep(3600)", dry_run={"timeout": "1s"})
     assert (verdict.outcome, verdict.cause) == ("inconclusive", "time_limit")

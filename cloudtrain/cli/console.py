@@ -77,6 +77,11 @@ def say(message: str) -> None:
     click.echo(message, err=True)
 
 
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Lay out plain columns, which stay whole when piped and aligned with Chinese text."""
     from rich.cells import cell_len

@@ -44,8 +44,7 @@ def write_log(pieces: Iterable[bytes]) -> None:
 
 
 def conclude(status: RunStatus) -> int:
-    for warning in status.warnings:
-        console.say(f"warning: {warning}")
+    console.warn(*status.warnings)
     console.say(showing.ending(status))
     if status.state == "succeeded":
         console.say(f"Its output is in {status.output_dir}")

@@ -35,12 +35,12 @@ def build_cli() -> click.Group:
     return cli
 
 
+gc.set_threshold(100_000)  # collecting during imports costs a short command a seventh
+atexit.register(gc.freeze)  # and collecting at exit a tenth of a second
 CLI = build_cli()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # collecting during imports costs a short command a seventh
-    atexit.register(gc.freeze)  # and collecting at exit a tenth of a second
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # Known before parsing, so that a mistake in the arguments is reported as JSON too.
     options = console.Options(json="--json" in arguments, debug="--debug" in arguments)
@@ -85,8 +85,8 @@ def _fail(options: console.Options, error: BaseException, message: str, code: in
 
 class _MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        console.say(prefix + record.getMessage())
+        show = console.warn if record.levelno >= logging.WARNING else console.say
+        show(record.getMessage())
 
 
 def _prepare_streams(options: console.Options) -> None:

@@ -29,7 +29,7 @@ def init(script: Path | None, output: Path) -> None:
 
     created = guide.init(script, output)
     for note in created.notes:
-        console.say(f"warning: in {output}, {note}")
+        console.warn(f"in {output}, {note}")
     files = [str(file) for file in created.files]
     console.result(
         {

@@ -69,8 +69,7 @@ def plan(spec_file: str, overrides: tuple[str, ...], backend: str | None) -> Non
 
     spec = load_sound(spec_file, overrides)
     planned = resolve.plan(spec, Settings.load(console.options().profile), backend)
-    for warning in planned.warnings:
-        console.say(f"warning: {warning}")
+    console.warn(*planned.warnings)
     console.print_json(
         {
             "job_name": planned.ref.job_name,

@@ -18,7 +18,6 @@ def validate(spec_file: str, overrides: tuple[str, ...], backend: str | None) ->
 
     spec = load_sound(spec_file, overrides)
     warnings = resolve.validate(spec, Settings.load(console.options().profile), backend)
-    for warning in warnings:
-        console.say(f"warning: {warning}")
+    console.warn(*warnings)
     result = {"valid": True, "name": spec.name, "warnings": warnings}
     console.result(result, f"{spec_file} is valid.")

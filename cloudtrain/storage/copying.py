@@ -200,10 +200,10 @@ class Copy:
 
     async def _try(self, transfer: Transfer, name: str) -> bool:
         if transfer.tries:
-            entry = await self._route.look_again(transfer)
+            entry = await self._source.store.stat_file(transfer.source)
             if not entry:
                 raise NotFoundError(f"{transfer.source} was deleted while it was being copied.")
-            transfer.entry = entry
+            transfer.entry = entry._replace(name=name)
         elif await self._route.is_same(transfer):
             self.result.skipped.append(name)
             return False

@@ -14,7 +14,6 @@ from cloudtrain.storage.errors import ChangedError, DamagedError, StorageError, 
 from cloudtrain.storage.fingerprints import Fingerprint, fingerprint
 from cloudtrain.storage.partial import Partial, read_at
 from cloudtrain.storage.providers import MIB, PART_SIZE
-from cloudtrain.storage.results import Entry
 from cloudtrain.storage.transfer import Route, Transfer, has_size
 from cloudtrain.storage.upload import PARTS_AT_ONCE, file_equals_object
 
@@ -27,10 +26,6 @@ _MISSING = bytes(16)
 class Download(Route):
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-
-    async def look_again(self, transfer: Transfer) -> Entry | None:
-        head = await self._bucket.find(transfer.source)
-        return head.entry(transfer.entry.name) if head else None
 
     async def is_same(self, transfer: Transfer) -> bool:
         if not has_size(transfer.target, transfer.entry.size):

@@ -12,7 +12,6 @@ from cloudtrain.storage.errors import StorageError
 from cloudtrain.storage.fingerprints import MD5_NOTE, NOTES, SOURCE_NOTE, fingerprint, is_md5
 from cloudtrain.storage.multipart import Multipart
 from cloudtrain.storage.providers import PART_SIZE
-from cloudtrain.storage.results import Entry
 from cloudtrain.storage.transfer import Route, Transfer
 from cloudtrain.storage.transport import Body
 from cloudtrain.storage.upload import PARTS_AT_ONCE, put_bytes
@@ -30,10 +29,6 @@ class Relay(Route):
         self._source = source
         self._target = target
         self._on_server = source.shares_store(target)
-
-    async def look_again(self, transfer: Transfer) -> Entry | None:
-        head = await self._source.find(transfer.source)
-        return head.entry(transfer.entry.name) if head else None
 
     async def is_same(self, transfer: Transfer) -> bool:
         entry, existing = transfer.entry, transfer.existing

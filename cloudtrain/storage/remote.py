@@ -27,6 +27,10 @@ class Remote(Store):
     async def stat(self, key: str) -> Entry | None:
         return await self.bucket.stat(key)
 
+    async def stat_file(self, key: str) -> Entry | None:
+        head = await self.bucket.find(key)
+        return head.entry(key) if head else None
+
     def entries(self, folder: Location, recursive: bool) -> Iterator[Entry]:
         listing = Listing(self.bucket, folder.prefix, recursive)
         folders = {""}  # some servers repeat them on every page

@@ -22,6 +22,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     async def stat(self, key: str) -> Entry | None: ...
 
+    async def stat_file(self, key: str) -> Entry | None:
+        """As `stat`, for a key that was a file."""
+        return await self.stat(key)
+
     @abc.abstractmethod
     def entries(self, folder: Location, recursive: bool) -> Iterator[Entry]: ...
 

@@ -8,7 +8,7 @@ from typing import Awaitable, Callable, Iterator, Sequence, TypeVar
 
 from cloudtrain.storage import loop
 from cloudtrain.storage.digests import split
-from cloudtrain.storage.disk import BLOCK, FileSource, stat_path
+from cloudtrain.storage.disk import BLOCK, FileSource
 from cloudtrain.storage.errors import DamagedError
 from cloudtrain.storage.partial import Partial
 from cloudtrain.storage.results import Entry
@@ -57,10 +57,6 @@ class Route(abc.ABC):
     large_files = 4  # at a time; each also moves its parts side by side
 
     @abc.abstractmethod
-    async def look_again(self, transfer: Transfer) -> Entry | None:
-        """The source as it is now."""
-
-    @abc.abstractmethod
     async def is_same(self, transfer: Transfer) -> bool:
         """Whether the target is known to hold the source's content."""
 
@@ -70,9 +66,6 @@ class Route(abc.ABC):
 
 
 class LocalCopy(Route):
-    async def look_again(self, transfer: Transfer) -> Entry | None:
-        return stat_path(transfer.source)
-
     async def is_same(self, transfer: Transfer) -> bool:
         if not has_size(transfer.target, transfer.entry.size):
             return False

@@ -8,7 +8,7 @@ from cloudtrain.storage import loop
 from cloudtrain.storage.bucket import Bucket
 from cloudtrain.storage.connection import FileBlock
 from cloudtrain.storage.digests import Span, md5, split
-from cloudtrain.storage.disk import BLOCK, FileSource, Source, stat_path
+from cloudtrain.storage.disk import BLOCK, FileSource, Source
 from cloudtrain.storage.fingerprints import MD5_NOTE, fingerprint
 from cloudtrain.storage.multipart import Multipart, confirm
 from cloudtrain.storage.providers import PART_SIZE
@@ -22,9 +22,6 @@ PARTS_AT_ONCE = 8
 class Upload(Route):
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-
-    async def look_again(self, transfer: Transfer) -> Entry | None:
-        return stat_path(transfer.source)
 
     async def is_same(self, transfer: Transfer) -> bool:
         existing = transfer.existing

@@ -27,7 +27,8 @@ _LONGEST_WAIT = 0.2  # how soon a thread notices that it should stop
 # With this many requests waiting, replies are left to gather: a batch takes much less CPU than
 # waking for each one.
 _CROWD = 128
-_GATHERING_SECONDS = 0.002
+_BATCH = 32
+_GATHERING_SECONDS = 0.01
 
 
 def run(task: Task[T]) -> T:
@@ -177,9 +178,11 @@ class _Loop:
 
     def _poll(self) -> None:
         timeout = max(0.0, min(self._next_deadline - time.monotonic(), _LONGEST_WAIT))
-        if timeout and len(self._watchers) >= _CROWD:
+        events = self._poller.poll(timeout * 1000)
+        if timeout and len(self._watchers) >= _CROWD and len(events) < _BATCH:
             time.sleep(_GATHERING_SECONDS)
-        for fd, _ in self._poller.poll(timeout * 1000):
+            events = self._poller.poll(0)
+        for fd, _ in events:
             if fd in self._watchers:
                 self._wake(self._watchers[fd], True)
             elif self._workers:

@@ -202,43 +202,6 @@ class Bucket:
                 )
 
 
-class Listing:
-    """The pages of a listing, with names relative to its prefix."""
-
-    def __init__(self, bucket: Bucket, prefix: str, recursive: bool = True) -> None:
-        self.done = False
-        self._bucket = bucket
-        self._prefix = prefix
-        self._recursive = recursive
-        self._marker = ""
-        self._markers = {""}
-
-    async def next_page(self) -> list[Entry]:
-        page = await self._bucket.page(self._prefix, self._marker, self._recursive)
-        if page.marker is None:
-            self.done = True
-        elif page.marker in self._markers:
-            raise StorageError(
-                f"{self._bucket.client.url}/{self._prefix}: the store says that the listing "
-                "goes on, but gives no new marker."
-            )
-        else:
-            self._marker = page.marker
-            self._markers.add(page.marker)
-        prefix, cut = self._prefix, len(self._prefix)
-        return [
-            Entry(name[cut:], size, mtime, etag, name.endswith("/") and not size)
-            for name, size, mtime, etag, _ in page.entries
-            if name.startswith(prefix)
-        ]
-
-    async def all(self) -> list[Entry]:
-        entries: list[Entry] = []
-        while not self.done:
-            entries += await self.next_page()
-        return entries
-
-
 def check_key(key: str) -> str:
     try:
         length = len(key.encode())

@@ -74,10 +74,12 @@ class Copy:
         """
         target = self._target
         entries = await self._scan(names, excluded)
-        existing = await target.store.existing(target.location, list(entries))
-        files = self._copyable(entries, within)
+        files, empty = self._copyable(entries, within), _empty_folders(entries)
+        wanted = [entry.name for entry in files] + [name + "/" for name in empty]
+        existing = await target.store.existing(target.location, wanted)
         if not self._dry_run:
-            await self._make_folders(entries, existing, names is None)
+            only_root = names is None and not any(entry.name for entry in entries.values())
+            await self._make_folders([n for n in empty if n + "/" not in existing], only_root)
 
         async def copy(entry: Entry) -> None:
             try:
@@ -154,15 +156,10 @@ class Copy:
         self.result.failed.update(refused)
         return [entry for entry in files if entry.name not in refused]
 
-    async def _make_folders(
-        self, entries: dict[str, Entry], existing: dict[str, Entry], whole: bool
-    ) -> None:
-        """Make the empty folders. The others come with their files."""
+    async def _make_folders(self, names: list[str], only_root: bool) -> None:
         store, root = self._target
-        names = [entry.name for entry in entries.values() if entry.is_dir and entry.name]
-        if root.is_local or (whole and not any(e.name for e in entries.values())):
+        if root.is_local or only_root:
             await store.make_folder(root.key)
-        filled = _folders(entry.name for entry in entries.values()) if names else set()
 
         async def make(name: str) -> None:
             try:
@@ -172,7 +169,7 @@ class Copy:
                     raise
                 self.result.failed[name] = error
 
-        await loop.each((n for n in names if n not in filled and n + "/" not in existing), make, 32)
+        await loop.each(names, make, 32)
 
     def _lanes(self, files: list[Entry]) -> list[tuple[list[Entry], int]]:
         lanes, floor = [], -1
@@ -222,6 +219,13 @@ class Copy:
                 self._fatal = error
         elif isinstance(error, OSError) and error.errno in _DISK_FULL:
             error.filename = str(self._target.location)
+
+
+def _empty_folders(entries: dict[str, Entry]) -> list[str]:
+    """The others come with their files."""
+    names = [entry.name for entry in entries.values() if entry.is_dir and entry.name]
+    filled = _folders(entry.name for entry in entries.values()) if names else set()
+    return [name for name in names if name not in filled]
 
 
 def _folders(names: Iterable[str]) -> set[str]:

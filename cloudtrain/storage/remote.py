@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Iterator
 
 from cloudtrain.storage import loop
-from cloudtrain.storage.bucket import Bucket, Listing, check_key
+from cloudtrain.storage.bucket import Bucket, check_key
 from cloudtrain.storage.disk import BLOCK, Source
 from cloudtrain.storage.download import Download, get_bytes
-from cloudtrain.storage.errors import BadNameError, NotFoundError, StorageError
+from cloudtrain.storage.errors import NotFoundError, StorageError
+from cloudtrain.storage.listing import Listing, Search
 from cloudtrain.storage.location import Location
 from cloudtrain.storage.multipart import abort_all
 from cloudtrain.storage.relay import Relay
@@ -16,8 +17,6 @@ from cloudtrain.storage.results import Entry
 from cloudtrain.storage.store import Excluded, Store
 from cloudtrain.storage.transfer import Route, Transfer, parents, persist
 from cloudtrain.storage.upload import Upload, put_bytes
-
-_NAMES_WORTH_A_PAGE = 100  # asking for this many, one by one, takes as long as a page
 
 
 class Remote(Store):
@@ -94,29 +93,7 @@ class Remote(Store):
         ]
 
     async def existing(self, folder: Location, names: list[str]) -> dict[str, Entry]:
-        wanted = set(names)
-        found: dict[str, Entry] = {}
-
-        async def ask(name: str) -> None:
-            try:
-                found[name] = (await self.bucket.head(folder.prefix + name)).entry(name)
-            except (BadNameError, StorageError) as error:
-                # A name that the store refuses fails alone, when it is copied.
-                if isinstance(error, StorageError) and error.status not in (400, 404):
-                    raise
-
-        # A few files must not wait for the listing of a huge folder.
-        listing = Listing(self.bucket, folder.prefix)
-        try:
-            for _ in range((len(names) - 1) // _NAMES_WORTH_A_PAGE + (len(names) > 1)):
-                found.update((e.name, e) for e in await listing.next_page() if e.name in wanted)
-                if listing.done:
-                    return found
-            await loop.each(wanted.difference(found), ask, 32)
-        except StorageError as error:
-            if error.code != "AccessDenied":  # keys may write without the right to read
-                raise
-        return found
+        return await Search(self.bucket, folder.prefix, names).run()
 
     def route_from(self, source: Store) -> Route:
         if isinstance(source, Remote):

@@ -2,8 +2,8 @@
 
 Run `.ci/install s3`, then: python -m benchmarks.sync_cost
 
-The launcher's share of CPU time is the slowdown of a job that needs every core. Unlike wall time,
-other work on the machine hardly changes it.
+A shared machine's speed drifts by far more than 3% within minutes. So each run's wall time is
+divided by its script's own CPU time, which drifts alike, before it is set against the bare run's.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ import tempfile
 import textwrap
 import time
 from pathlib import Path
+from typing import NamedTuple
 
+from cloudtrain.launcher.manifest import Place
 from tests.launcher.harness import Job, copied, mounted
 from tests.services import environment, s3
 
@@ -41,8 +43,29 @@ TRAINER = """
 def work_of_a_step() -> int:
     """The length of a loop that takes a tenth of a second here."""
     began = time.process_time()
-    sum(number * number for number in range(5_000_000))
-    return int(5_000_000 * 0.1 / (time.process_time() - began))
+    sum(number * number for number in range(50_000_000))
+    return int(50_000_000 * 0.1 / (time.process_time() - began))
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float  # of all its processes
+    script_cpu: float
+
+
+def run_bare(script: str, folder: Path) -> Cost:
+    variables = {"CLOUDTRAIN_OUTPUT_DIR": str(folder), "PYTHONUNBUFFERED": "1"}
+    command = [sys.executable, "-c", script]
+    wall, cpu = measure(subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL))
+    return Cost(wall, cpu, cpu)
+
+
+def run_launched(script: str, folder: Path, output: Place) -> Cost:
+    job = Job(folder, script, output=output, sync_interval=30.0).start()
+    cost = Cost(*measure(job.processes[0]), job.printed("cpu")[0])
+    if not any(name.endswith(".ckpt") for name in job.shelf().listing()):
+        raise SystemExit(f"No checkpoint reached {output.location}")
+    return cost
 
 
 def measure(process: subprocess.Popen[bytes]) -> tuple[float, float]:
@@ -54,9 +77,16 @@ def measure(process: subprocess.Popen[bytes]) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_utime + usage.ru_stime
 
 
+def show(label: str, cost: Cost, bare: Cost) -> None:
+    slowdown = (cost.wall / cost.script_cpu) / (bare.wall / bare.script_cpu) - 1
+    share = (cost.cpu - cost.script_cpu) / cost.wall
+    cells = [label, f"{cost.wall:.1f}", f"{cost.script_cpu:.1f}", f"{slowdown:.1%}", f"{share:.1%}"]
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=120, help="with a checkpoint every ten")
+    parser.add_argument("--seconds", type=int, default=300, help="with a checkpoint every ten")
     parser.add_argument("--megabytes", type=int, default=100, help="of each checkpoint")
     options = parser.parse_args()
     sizes = {"megabytes": options.megabytes, "steps": 10 * options.seconds}
@@ -66,20 +96,13 @@ def main() -> None:
         isolated = environment.isolated(folder)
         os.environ.clear()
         os.environ.update({**isolated, **server.env()})
-        variables = {"CLOUDTRAIN_OUTPUT_DIR": name, "PYTHONUNBUFFERED": "1"}
-        command = [sys.executable, "-c", script]
-        bare, _ = measure(subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL))
-        print("| Output | Wall, s | Bare script, s | Ratio | Launcher's CPU over the script's |")
+        print("| Output | Wall, s | Script's CPU, s | Slowdown | Launcher's share of a core |")
         print("|---|---|---|---|---|")
+        bare = run_bare(script, folder)
+        show("bare script", bare, bare)
         bucket = copied(f"s3://{server.make_bucket()}/out")
         for label, output in {"bucket": bucket, "in place": mounted(folder / "out")}.items():
-            job = Job(folder / label, script, output=output, sync_interval=30.0).start()
-            wall, cpu = measure(job.processes[0])
-            share = cpu / job.printed("cpu")[0] - 1
-            print(
-                f"| {label} | {wall:.1f} | {bare:.1f} | {wall / bare:.3f} | {share:.1%} |",
-                flush=True,
-            )
+            show(label, run_launched(script, folder / label, output), bare)
 
 
 if __name__ == "__main__":

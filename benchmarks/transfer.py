@@ -4,7 +4,7 @@
     python benchmarks/transfer.py [small] [large] [memory]
 
 The tools take turns against one real server, and each figure is the median of the rounds
-(`--rounds 3` is steadier; an unchanged tree gets three times as many).
+(an unchanged tree gets three times as many). Each run waits until the server is idle.
 `job` is `mox.file.copy_parallel` on Python 3.7 with nothing but the standard library.
 """
 
@@ -20,9 +20,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
@@ -50,6 +53,7 @@ class Cost(NamedTuple):
     wall: float
     cpu: float
     megabytes: float
+    server_cpu: float
 
 
 class Bench:
@@ -60,6 +64,7 @@ class Bench:
         self.storage = Storage(server.env())
         self.bucket = f"s3://{server.make_bucket()}"
         self.numbers = itertools.count()
+        self.server_process = psutil.Process().children()[0]
         JobContext().write(str(folder / "job.json"))
 
     def command(self, tool: str, source: str, target: str, again: bool) -> list[object]:
@@ -73,6 +78,17 @@ class Bench:
             return [tools.FOLDER / "python37/bin/python", "-S", "-c", IN_JOB, source, target]
         flags = ["--no-verify"] if tool == "no-verify" else []
         return [sys.executable, "-m", "cloudtrain", "cp", *flags, source, target]
+
+    def server_cpu(self) -> float:
+        return sum(self.server_process.cpu_times()[:2])
+
+    def wait_for_idle_server(self) -> None:
+        """What one tool left the server to do must not slow the next."""
+        for _ in range(200):
+            before = self.server_cpu()
+            time.sleep(0.3)
+            if self.server_cpu() - before < 0.03:
+                return
 
     def run(self, tool: str, source: object, target: object, endpoint: str, again: bool) -> Cost:
         env = {
@@ -89,6 +105,8 @@ class Bench:
         if tool == "job":
             env["CLOUDTRAIN_JOB_FILE"] = str(self.folder / "job.json")
         command = map(str, self.command(tool, str(source), str(target), again))
+        self.wait_for_idle_server()
+        server_before = self.server_cpu()
         done = subprocess.run(
             [sys.executable, "-S", "-c", MEASURE, *command],
             cwd=launcher_folder() if tool == "job" else ROOT,
@@ -99,7 +117,7 @@ class Bench:
         )
         if done.returncode:
             sys.exit(f"{tool} failed:\n{done.stderr[-2000:]}")
-        return Cost(*map(float, done.stdout.split()))
+        return Cost(*map(float, done.stdout.split()), self.server_cpu() - server_before)
 
     def copy(self, tool: str, source: object, expected: Path, endpoint: str) -> Cost:
         """Copy to a new place on the other side, and check that everything arrived."""
@@ -166,8 +184,10 @@ def report(title: str, costs: dict[str, list[Cost]]) -> None:
     }
     peer = medians["s5cmd"]
     for tool, cost in medians.items():
-        figures = (cost.wall, cost.cpu, cost.wall / peer.wall, cost.cpu / peer.cpu)
-        row(title, tool, *(f"{figure:.2f}" for figure in figures), f"{cost.megabytes:.0f}")
+        walls = [each.wall for each in costs[tool]]
+        figures = (cost.wall / peer.wall, cost.cpu / peer.cpu, cost.cpu, cost.server_cpu, cost.wall)
+        spread = f"{min(walls):.2f} to {max(walls):.2f}"
+        row(title, tool, *(f"{figure:.2f}" for figure in figures), spread, f"{cost.megabytes:.0f}")
 
 
 def row(*cells: str) -> None:
@@ -201,7 +221,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {PARTS}; default all")
     parser.add_argument("--server", choices=["garage", "minio"], default="garage")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--delays", type=int, nargs="+", default=[0, 20], metavar="MS")
     parser.add_argument("--ways", nargs="+", default=["up", "down", "unchanged"])
     parser.add_argument("--without", nargs="+", default=[], choices=["rclone", "job"])
@@ -222,7 +242,8 @@ def main() -> None:
             bench = Bench(server, folder, options)
             three = ["s5cmd", "cloudtrain", "rclone"]
             if {"small", "large"} & set(options.parts):
-                heading("Work", "Tool", "Wall s", "CPU s", "Wall / s5cmd", "CPU / s5cmd", "MB")
+                ratios, seconds = ("Wall / s5cmd", "CPU / s5cmd"), ("CPU s", "Server s", "Wall s")
+                heading("Work", "Tool", *ratios, *seconds, "Spread", "MB")
             if "small" in options.parts:
                 work = {"up": [*three, "job"], "down": [*three, "job"], "unchanged": three}
                 bench.compare("10,000 x 8 KiB", small_files(folder / "small", 10_000, 8192), work)

@@ -73,7 +73,9 @@ class Bench:
             return [peers / "s5cmd", "sync" if again else "cp", f"{source}/*", f"{target}/"]
         if tool == "rclone":
             places = [place.replace("s3://", "store:") for place in (source, target)]
-            return [peers / "rclone", "copy", "--transfers=32", "--s3-no-check-bucket", *places]
+            # Without --checksum it would ask for each object's time, one request a file.
+            flags = ["--transfers=32", "--s3-no-check-bucket", *["--checksum"] * again]
+            return [peers / "rclone", "copy", *flags, *places]
         if tool == "job":
             return [tools.FOLDER / "python37/bin/python", "-S", "-c", IN_JOB, source, target]
         flags = ["--no-verify"] if tool == "no-verify" else []

@@ -15,8 +15,8 @@ from cloudtrain.launcher.manifest import Manifest
 from cloudtrain.packing.engine import engine_errors
 from cloudtrain.platforms import MODELARTS, UAI, Platform
 from cloudtrain.settings import Settings
-from cloudtrain.spec.templates import KEY_VARIABLES
 from cloudtrain.storage import Location
+from cloudtrain.storage.credentials import KEY_VARIABLES
 
 _OVERLAY = f"{containers.ROOT}/overlay"
 _BOOT = f"{containers.ROOT}/launcher/boot.py {containers.ROOT}/job/manifest.json"

@@ -10,25 +10,13 @@ import sys
 from cloudtrain.launcher.files import write_whole
 from cloudtrain.launcher.manifest import Manifest
 from cloudtrain.launcher.processes import Children
+from cloudtrain.storage.credentials import KEY_VARIABLES
 
 SHIMS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shims")
-STORE_KEYS = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "OBS_ACCESS_KEY_ID",
-    "OBS_SECRET_ACCESS_KEY",
-    "OBS_SECURITY_TOKEN",
-    "HUAWEICLOUD_SDK_AK",
-    "HUAWEICLOUD_SDK_SK",
-    "HUAWEICLOUD_SDK_SECURITY_TOKEN",
-    "UCLOUD_PUBLIC_KEY",
-    "UCLOUD_PRIVATE_KEY",
-)
 
 
 def secret_values(manifest: Manifest) -> list[str]:
-    keys = [os.environ.get(name, "") for name in STORE_KEYS]
+    keys = [os.environ.get(name, "") for name in KEY_VARIABLES]
     # Test servers take keys such as "test", which are no secret and are words of the log.
     real = [key for key in keys if len(key) >= 12]
     return [*real, *(os.environ.get(name, "") for name in manifest.secrets)]
@@ -37,7 +25,7 @@ def secret_values(manifest: Manifest) -> list[str]:
 def base_variables(manifest: Manifest, children: Children) -> dict[str, str]:
     variables = _sourced(manifest.env_scripts, children) or dict(os.environ)
     if manifest.overlay:
-        for name in {*STORE_KEYS, "AWS_PROFILE"} - set(manifest.secrets):
+        for name in {*KEY_VARIABLES, "AWS_PROFILE"} - set(manifest.secrets):
             variables.pop(name, None)
     variables.setdefault("PYTHONUNBUFFERED", "1")
     return variables

@@ -28,8 +28,8 @@ from cloudtrain.spec import checks
 from cloudtrain.spec.flavors import REHEARSAL_HINT
 from cloudtrain.spec.locations import resolve_locations
 from cloudtrain.spec.model import JobSpec
-from cloudtrain.spec.templates import KEY_VARIABLES
 from cloudtrain.storage import Location
+from cloudtrain.storage.credentials import KEY_VARIABLES
 from cloudtrain.stores import open_storage
 
 __all__ = ["Verdict", "dry_run", "rehearse"]

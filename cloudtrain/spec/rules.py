@@ -13,6 +13,7 @@ from cloudtrain.spec.document import FieldPath
 from cloudtrain.spec.scope import items, placeholder
 from cloudtrain.spec.steps import Step, inlined, steps_of, templates_in, templates_of
 from cloudtrain.spec.templates import Finding
+from cloudtrain.storage.credentials import KEY_VARIABLES
 
 if TYPE_CHECKING:
     from cloudtrain.spec.model import JobSpec
@@ -59,7 +60,7 @@ def _variables(spec: JobSpec) -> Iterator[Finding]:
     holders.update({("stages", index): stage.env for index, stage in enumerate(spec.stages)})
     for path, env in holders.items():
         for name in env:
-            if name in spec.secrets or name in templates.KEY_VARIABLES:
+            if name in spec.secrets or name in KEY_VARIABLES:
                 advice = "Export it, and name it only under 'secrets'."
                 yield (*path, "env", name), f"'{name}' is secret, but 'env' is recorded. {advice}"
 

@@ -12,22 +12,10 @@ from cloudtrain.errors import did_you_mean
 from cloudtrain.launcher import placeholders
 from cloudtrain.spec.document import Document, FieldPath
 from cloudtrain.spec.scope import Scope, placeholder
-from cloudtrain.storage import credentials
+from cloudtrain.storage.credentials import KEY_VARIABLES
 
 Finding = tuple[FieldPath, str]
 
-# Variables that hold a key, whether or not the job lists them under `secrets`.
-KEY_VARIABLES = {
-    name
-    for names in (
-        *credentials.OBS_VARIABLES,
-        *credentials.HUAWEI_VARIABLES,
-        *credentials.AWS_VARIABLES,
-        *credentials.UCLOUD_VARIABLES,
-    )
-    for name in names
-    if name
-}
 # The launcher fills these in, wherever they are in the job.
 _LEFT_FOR_THE_JOB = ("command", "args", "params", "env", "sweep")
 _HOLDERS = ("stages", "dry_run")

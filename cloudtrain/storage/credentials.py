@@ -18,6 +18,13 @@ AWS_VARIABLES = (
     ("S3_ACCESS_KEY_ID", "S3_SECRET_ACCESS_KEY", "S3_SECURITY_TOKEN"),
 )
 UCLOUD_VARIABLES = (("UCLOUD_PUBLIC_KEY", "UCLOUD_PRIVATE_KEY", ""),)
+# Secret, whether or not a job lists them under `secrets`.
+KEY_VARIABLES = frozenset(
+    name
+    for names in (*OBS_VARIABLES, *HUAWEI_VARIABLES, *AWS_VARIABLES, *UCLOUD_VARIABLES)
+    for name in names
+    if name
+)
 
 
 class Keys:

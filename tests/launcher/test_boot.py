@@ -79,7 +79,7 @@ def test_job_in_local_folders_loads_no_storage_engine(job):
     run = job(stages=[Stage("main", command=["true"])])
     run.succeed(env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert b"cloudtrain.launcher.leader" in run.stdout()
-    assert b"cloudtrain.storage" not in run.stdout()
+    assert b"cloudtrain.storage.api" not in run.stdout()
 
 
 def test_command_can_say_python_where_there_is_only_python3(job, tmp_path):

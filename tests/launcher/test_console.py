@@ -84,9 +84,10 @@ def test_secrets_reach_the_script_but_no_log_or_report(job):
         assert path.is_dir() or b"second-line" not in path.read_bytes(), path
 
 
-def test_store_key_is_masked_unless_it_is_a_mere_word(job):
-    run = job("print('test accuracy', os.environ['AWS_SECRET_ACCESS_KEY'])")
-    run.succeed(env={"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "a-long-dummy-key"})
+@pytest.mark.parametrize("name", ["AWS_SECRET_ACCESS_KEY", "HW_SECRET_KEY", "S3_SECRET_ACCESS_KEY"])
+def test_store_key_is_masked_unless_it_is_a_mere_word(job, name):
+    run = job(f"print('test accuracy', os.environ['{name}'])")
+    run.succeed(env={"AWS_ACCESS_KEY_ID": "test", name: "a-long-dummy-key"})
     assert run.log() == "test accuracy ***\n"
 
 

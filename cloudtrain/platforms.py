@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-CANN_ENV_SCRIPTS = (
-    "/usr/local/Ascend/ascend-toolkit/set_env.sh",
-    "/usr/local/Ascend/tfplugin/set_env.sh",
-)
+
+def env_scripts(device_type: str) -> list[str]:
+    """What a container must source before it can use its devices."""
+    parts = ("ascend-toolkit", "tfplugin") if device_type == "npu" else ()
+    return [f"/usr/local/Ascend/{part}/set_env.sh" for part in parts]
 
 
 @dataclass(frozen=True)

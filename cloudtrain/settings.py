@@ -65,6 +65,9 @@ class Settings:
     def registry_host(self) -> str:
         return self.registry_prefix.partition("/")[0]
 
+    def price_of(self, flavor: str) -> float | None:
+        return {name.lower(): price for name, price in self.prices.items()}.get(flavor.lower())
+
     def backend_name(self, *wishes: str | None) -> str:
         """The first that is named, such as a flag's and then a spec's, or else the profile's."""
         return next(filter(None, (*wishes, self.backend)), "local")

@@ -12,7 +12,7 @@ from cloudtrain.backends import devices, this_machine
 from cloudtrain.backends.base import ResolvedJob
 from cloudtrain.launcher.manifest import MOUNTED, Manifest, Place
 from cloudtrain.packing.runtime import launcher_folder
-from cloudtrain.platforms import CANN_ENV_SCRIPTS, DOCKER
+from cloudtrain.platforms import DOCKER, env_scripts
 from cloudtrain.storage import Location
 
 ROOT = "/cloudtrain"
@@ -62,7 +62,7 @@ def manifest_and_mounts(job: ResolvedJob) -> tuple[Manifest, list[Mount]]:
         job.map_places(mount),
         code=f"{ROOT}/code.tar.gz",
         scratch=f"{ROOT}/scratch",
-        env_scripts=list(CANN_ENV_SCRIPTS) if job.manifest.cluster.device_type == "npu" else [],
+        env_scripts=env_scripts(job.manifest.cluster.device_type),
         in_container=True,
         echo=False,
     )

@@ -11,7 +11,6 @@ from cloudtrain.spec.flavors import KINDS
 
 
 def list_flavors(settings: Settings) -> list[dict[str, Any]]:
-    prices = {name.lower(): price for name, price in settings.prices.items()}
     return [
         {
             "flavor": name,
@@ -22,7 +21,7 @@ def list_flavors(settings: Settings) -> list[dict[str, Any]]:
                 *(p.name for p in PLATFORMS.values() if kind.device_type in p.device_types),
             ],
             "devices_here": None if name == "CPU" else len(find_devices(kind.device_type)),
-            "price": prices.get(name.lower()),
+            "price": settings.price_of(name),
         }
         for name, kind in KINDS.items()
     ]

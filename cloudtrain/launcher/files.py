@@ -9,9 +9,11 @@ import re
 import shutil
 import stat
 import threading
-from typing import Container, Iterator, Sequence
+from typing import BinaryIO, Container, Iterator, Sequence
 
 from cloudtrain.launcher.manifest import OWN_FOLDER
+
+_BLOCK = 1 << 20
 
 
 def write_whole(path: str, data: bytes, durable: bool = False) -> None:
@@ -27,6 +29,19 @@ def write_whole(path: str, data: bytes, durable: bool = False) -> None:
     except OSError:
         remove(temporary)
         raise
+
+
+def digest(path: str | os.PathLike[str], copy: BinaryIO | None = None) -> str:
+    """The file's SHA-256. What is read is also written to `copy`."""
+    import hashlib
+
+    sha256 = hashlib.sha256()
+    with open(path, "rb") as file:
+        for block in iter(lambda: file.read(_BLOCK), b""):
+            sha256.update(block)
+            if copy:
+                copy.write(block)
+    return sha256.hexdigest()
 
 
 def remove(path: str) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cloudtrain.errors import UsageError
+from cloudtrain.launcher.files import digest
 from cloudtrain.packing import dockerfile
-from cloudtrain.packing.bundle import file_digest
 from cloudtrain.packing.dockerfile import Instruction
 from cloudtrain.packing.requirements import MAIN_FILE, Requirements, read_text
 from cloudtrain.packing.selection import Member, spec_folders
@@ -38,7 +38,7 @@ class Blueprint:
         """Name the content. Where and when it is built, and through which mirror, do not count."""
         written = [(name, hashlib.sha256(data).hexdigest()) for name, data in self.written.items()]
         copied = [
-            (member.name, member.path.stat().st_mode & 0o100, file_digest(member.path))
+            (member.name, member.path.stat().st_mode & 0o100, digest(member.path))
             for member in self.members
             if not member.is_folder
         ]
@@ -54,6 +54,11 @@ def blueprint_for(spec: JobSpec, settings: Settings, flavor: Flavor, backend: st
     if backend == "uai":  # its folders are root's
         _add(blueprint, "USER", "root")
     return blueprint
+
+
+def is_from_recipe(spec: JobSpec) -> bool:
+    """Whether the image is ours, and not one that the user names or has a Dockerfile for."""
+    return not isinstance(spec.image, str) and not (spec.image and spec.image.dockerfile)
 
 
 def recipe_name(flavor: Flavor) -> str:

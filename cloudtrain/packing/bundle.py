@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gzip
-import hashlib
 import io
 import os
 import tarfile
@@ -11,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cloudtrain.packing.selection import MB, Member, select, unreadable
+from cloudtrain.launcher.files import digest
+from cloudtrain.packing.selection import Member, select, unreadable
 
 # The year 2000: zip, and so `pip install .` inside a job, refuses dates before 1980.
 FIXED_TIME = 946684800
@@ -40,7 +40,7 @@ def write_bundle(code: Path, archive: Path, *, leave_out: Sequence[Path], limit_
     finally:
         partial.unlink(missing_ok=True)
     files = frozenset(member.name for member in members if not member.is_folder)
-    return Bundle(file_digest(archive), archive.stat().st_size, files)
+    return Bundle(digest(archive), archive.stat().st_size, files)
 
 
 def add_members(tar: tarfile.TarFile, members: Iterable[Member], prefix: str = "") -> None:
@@ -66,11 +66,3 @@ def add_bytes(tar: tarfile.TarFile, name: str, content: bytes) -> None:
     header = tarfile.TarInfo(name)
     header.mtime, header.size = FIXED_TIME, len(content)
     tar.addfile(header, io.BytesIO(content))
-
-
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(MB):
-            digest.update(block)
-    return digest.hexdigest()

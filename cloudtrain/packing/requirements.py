@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cloudtrain.errors import UsageError
-from cloudtrain.packing.bundle import file_digest
+from cloudtrain.launcher.files import digest
 
 _INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[ =]*(?!\w+://)([^ =].*)")
 _LOCAL = re.compile(r"(?:-e|--editable|-f|--find-links)[ =]*(?![\w+]+://)[^ =]|[./~]|.*\bfile:")
@@ -63,7 +63,7 @@ class Requirements:
             path = folder / os.path.expanduser(line)
             if not path.is_file():
                 raise UsageError(f"the requirement {path} does not exist.")
-            name = f"{file_digest(path)[:12]}/{path.name}"
+            name = f"{digest(path)[:12]}/{path.name}"
             self.files[name] = path
             return f"./{name}"
         if _LOCAL.match(line):

@@ -9,11 +9,17 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from cloudtrain.launcher.manifest import Manifest
 from cloudtrain.settings import cache_folder
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED = ("__init__.py", "errors.py", "storage/**/*.py", "mox/**/*.py", "launcher/**/*.py")
 _BOOT = "cloudtrain/launcher/boot.py"
+
+
+def job_files(manifest: Manifest) -> dict[str, bytes]:
+    """What a remote job starts from, all in one folder."""
+    return {**launcher_files(), "manifest.json": manifest.to_json()}
 
 
 def launcher_files() -> dict[str, bytes]:

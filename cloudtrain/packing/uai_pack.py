@@ -14,7 +14,7 @@ from cloudtrain.errors import SpecError, UsageError
 from cloudtrain.launcher import placeholders
 from cloudtrain.launcher.manifest import Stage
 from cloudtrain.packing import builder, dockerfile
-from cloudtrain.packing.blueprint import Blueprint
+from cloudtrain.packing.blueprint import Blueprint, is_from_recipe
 from cloudtrain.packing.engine import connect
 from cloudtrain.packing.images import ensure_built, ensure_image
 from cloudtrain.packing.runtime import shipped_sources
@@ -153,7 +153,7 @@ def _build(spec: JobSpec, code: list[Member], target: Target, repository: str) -
     stage, values = _stage(spec, target.flavor)
     variables = {"PYTHONUNBUFFERED": "1", **{k: _fill(v, values) for k, v in stage.env.items()}}
     # In an image of the user's own, /usr/bin/python may be the one with the framework.
-    ours = not isinstance(spec.image, str) and not (spec.image and spec.image.dockerfile)
+    ours = is_from_recipe(spec)
     steps = [
         f"FROM {base.reference}",
         "USER root",

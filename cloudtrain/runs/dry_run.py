@@ -14,6 +14,7 @@ from cloudtrain.backends.this_machine import make_ref, read_report
 from cloudtrain.errors import SpecError, UsageError
 from cloudtrain.launcher.report import SUCCEEDED
 from cloudtrain.mox.overlay import Overlay
+from cloudtrain.packing.blueprint import is_from_recipe
 from cloudtrain.packing.engine import NoEngineError, connect
 from cloudtrain.platforms import DOCKER, MODELARTS, PLATFORMS, UAI, Platform
 from cloudtrain.runs import resolve, submission
@@ -108,8 +109,7 @@ def rehearse(
 
 
 def _platform(target: str, spec: JobSpec) -> Platform:
-    from_recipe = not isinstance(spec.image, str) and not (spec.image and spec.image.dockerfile)
-    if target == UAI.name and from_recipe:
+    if target == UAI.name and is_from_recipe(spec):
         return dataclasses.replace(UAI, user="0:0")  # as that recipe ends, when built for UAI
     return PLATFORMS.get(target, DOCKER)
 

@@ -167,9 +167,8 @@ def default_timeout(settings: Settings) -> float | None:
 def _listed_price(settings: Settings, spec: JobSpec) -> float | None:
     """The profile's price for this flavor, or else for each of its devices."""
     flavor = parse_flavor(spec.flavor)
-    prices = {name.lower(): price for name, price in settings.prices.items()}
-    each = prices.get((flavor.kind or "").lower())
-    return prices.get(str(flavor).lower(), each and each * max(flavor.devices, 1))
+    each = settings.price_of(flavor.kind or "")
+    return settings.price_of(str(flavor)) or (each and each * max(flavor.devices, 1))
 
 
 def _image_reference(spec: JobSpec, settings: Settings, backend: Backend) -> str:

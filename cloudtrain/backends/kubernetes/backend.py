@@ -14,6 +14,7 @@ from cloudtrain.backends.kubernetes import diagnosis, objects
 from cloudtrain.backends.kubernetes.api import Api, Object
 from cloudtrain.backends.network import means_this_machine
 from cloudtrain.errors import CloudtrainError, RemoteError, UnclearError, UsageError
+from cloudtrain.packing.runtime import job_files
 from cloudtrain.settings import Settings
 from cloudtrain.spec.flavors import parse_flavor
 from cloudtrain.storage import Storage
@@ -47,7 +48,7 @@ class KubernetesBackend:
             f"kubernetes.volumes: something else is already mounted at {path}."
             for path in sorted({path for path in mounts if mounts.count(path) > 1})
         ]
-        if sum(map(len, objects.shipped_files(job.manifest).values())) > objects.CONFIG_MAP_BYTES:
+        if sum(map(len, job_files(job.manifest).values())) > objects.CONFIG_MAP_BYTES:
             problems.append("`params` and `env` are too long for Kubernetes. Move them to a file.")
         return problems
 

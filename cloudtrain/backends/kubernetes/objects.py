@@ -11,8 +11,8 @@ from cloudtrain.backends.base import LAST_SYNC_SECONDS, JobRef, ResolvedJob, par
 from cloudtrain.backends.containers import ROOT, with_any_python
 from cloudtrain.backends.kubernetes.api import Object
 from cloudtrain.launcher.manifest import Manifest
-from cloudtrain.packing.runtime import launcher_files
-from cloudtrain.platforms import CANN_ENV_SCRIPTS, KUBERNETES
+from cloudtrain.packing.runtime import job_files
+from cloudtrain.platforms import KUBERNETES, env_scripts
 
 JOB_LABEL = "cloudtrain.job"
 STOPPED = "cloudtrain.stopped"  # an annotation
@@ -43,7 +43,7 @@ def make_manifest(job: ResolvedJob) -> Manifest:
             rank_variable=KUBERNETES.rank_variable,
         ),
         scratch=KUBERNETES.scratch,
-        env_scripts=list(CANN_ENV_SCRIPTS) if cluster.device_type == "npu" else [],
+        env_scripts=env_scripts(cluster.device_type),
         in_container=True,
     )
 
@@ -70,13 +70,9 @@ def read_ref(job: Object, context: str | None) -> JobRef | None:
     )
 
 
-def shipped_files(manifest: Manifest) -> dict[str, bytes]:
-    return {**launcher_files(), "manifest.json": manifest.to_json()}
-
-
 def outline(job: ResolvedJob, ref: JobRef, manifest: Manifest) -> list[Object]:
     """The objects in the order of their creation, with secrets and files by name only."""
-    files = {name: f"<{len(data)} bytes>" for name, data in shipped_files(manifest).items()}
+    files = {name: f"<{len(data)} bytes>" for name, data in job_files(manifest).items()}
     hidden = dict.fromkeys([*manifest.secrets, "<the keys to the stores>"], "***")
     # Headless, so that each pod has a name in the cluster's DNS.
     service = {
@@ -97,7 +93,7 @@ def filled_in(body: Object, manifest: Manifest, secrets: dict[str, str]) -> Obje
         values = {name: text.encode(errors="surrogateescape") for name, text in secrets.items()}
         return {**body, "data": _encoded(values)}
     if body["kind"] == "ConfigMap":
-        return {**body, "binaryData": _encoded(shipped_files(manifest))}
+        return {**body, "binaryData": _encoded(job_files(manifest))}
     return body
 
 

@@ -10,8 +10,8 @@ from cloudtrain.backends.base import LAST_SYNC_SECONDS, Plan, ResolvedJob
 from cloudtrain.backends.modelarts.channels import Channels, obs_path
 from cloudtrain.backends.modelarts.offers import PER_NPU_ENGINE, POOL_FLAVORS
 from cloudtrain.launcher.manifest import Manifest
-from cloudtrain.packing.runtime import launcher_files
-from cloudtrain.platforms import CANN_ENV_SCRIPTS, MODELARTS
+from cloudtrain.packing.runtime import job_files
+from cloudtrain.platforms import MODELARTS, env_scripts
 from cloudtrain.settings import Settings
 from cloudtrain.spec.flavors import parse_flavor
 from cloudtrain.storage import Location
@@ -72,7 +72,7 @@ def plan_job(job: ResolvedJob, settings: Settings, scope: dict[str, Any]) -> Mod
         ref,
         manifest,
         request,
-        files={**launcher_files(), **files, "manifest.json": manifest.to_json()},
+        files={**job_files(manifest), **files},
         warnings=_warnings(settings),
         copies=channels.copies,
         folders=[*written, str(spare / "logs")],
@@ -96,15 +96,14 @@ def _on_modelarts(job: ResolvedJob) -> Manifest:
     )
     if (_engine(job) or {}).get("engine_name") == PER_NPU_ENGINE:
         cluster.device_variable = "ASCEND_DEVICE_ID"
-    # A preset engine has set CANN up already.
-    needs_cann = cluster.device_type == "npu" and not _engine(job)
     return replace(
         manifest,
         code=Location.parse(job.bundle).name,
         cluster=cluster,
         scratch=MODELARTS.scratch,
         code_path=MODELARTS.code_path,
-        env_scripts=list(CANN_ENV_SCRIPTS) if needs_cann else [],
+        # A preset engine has set CANN up already.
+        env_scripts=[] if _engine(job) else env_scripts(cluster.device_type),
         in_container=True,
         echo=True,
     )

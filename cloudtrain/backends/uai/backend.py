@@ -27,7 +27,7 @@ from cloudtrain.backends.uai.api import UaiApi
 from cloudtrain.errors import RemoteError
 from cloudtrain.launcher.report import saved_folder
 from cloudtrain.launcher.segments import read_log
-from cloudtrain.packing.runtime import launcher_files
+from cloudtrain.packing.runtime import job_files
 from cloudtrain.platforms import UAI
 from cloudtrain.settings import Settings
 from cloudtrain.spec.flavors import parse_flavor
@@ -147,7 +147,7 @@ class UaiBackend:
                 "UAI Train uploads the output only when the job ends, so a lost machine loses all "
                 "of this job's progress. A shorter `timeout` and `cloudtrain resume` bound that."
             )
-        files = {**launcher_files(), "manifest.json": manifest.to_json()}
+        files = job_files(manifest)
         return Plan(ref, manifest, {k: v for k, v in request.items() if v}, files, warnings)
 
     def submit(self, plan: Plan, secrets: dict[str, str]) -> str:

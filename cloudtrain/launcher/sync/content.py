@@ -1,28 +1,13 @@
-"""Hashing files, and fetching the content that a generation lists."""
+"""Fetching the content that a generation lists."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from typing import BinaryIO
 
 from cloudtrain.launcher import files
 from cloudtrain.launcher.shelf import Shelf, in_parallel
 from cloudtrain.launcher.sync.generations import BLOBS, File, blob_name
-
-BLOCK = 1 << 20
-
-
-def digest(path: str, copy: BinaryIO | None = None) -> str:
-    import hashlib
-
-    sha256 = hashlib.sha256()
-    with open(path, "rb") as file:
-        for block in iter(lambda: file.read(BLOCK), b""):
-            sha256.update(block)
-            if copy:
-                copy.write(block)
-    return sha256.hexdigest()
 
 
 class Fetched:
@@ -74,7 +59,7 @@ class Fetched:
         for shelf, source in [*copies, *((shelf, name) for shelf, _ in self._shelves)]:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 shelf.get(source, path)
-                if not sha256 or digest(path) == sha256:
+                if not sha256 or files.digest(path) == sha256:
                     self._paths[key] = path
                     return True
         files.remove(path)

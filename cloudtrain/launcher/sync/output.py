@@ -14,7 +14,6 @@ from cloudtrain.launcher.manifest import MOUNTED, OWN_FOLDER, Manifest
 from cloudtrain.launcher.processes import Children
 from cloudtrain.launcher.shelf import Shelf, in_parallel, open_shelf, try_each
 from cloudtrain.launcher.sync import generations, writers
-from cloudtrain.launcher.sync.content import digest
 from cloudtrain.launcher.sync.generations import BLOBS, File, blob_name
 from cloudtrain.launcher.sync.logs import Logs
 from cloudtrain.launcher.sync.tree import Seen, Tree, signature
@@ -253,11 +252,11 @@ class Output:
         os.makedirs(self.staging, exist_ok=True)
         # Our copy must not take the room that the script's next checkpoint needs.
         if shutil.disk_usage(self.staging).free < 3 * file.size:
-            file.sha256 = digest(seen.path)
+            file.sha256 = files.digest(seen.path)
             return seen.path, file, seen
         path = os.path.join(self.staging, os.urandom(8).hex())
         with open(path, "wb") as copy:
-            file.sha256 = digest(seen.path, copy)
+            file.sha256 = files.digest(seen.path, copy)
         return path, file, seen
 
 

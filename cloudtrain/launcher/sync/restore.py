@@ -10,7 +10,7 @@ from cloudtrain.launcher import files
 from cloudtrain.launcher.manifest import MOUNTED
 from cloudtrain.launcher.shelf import Shelf, open_shelf
 from cloudtrain.launcher.sync import generations
-from cloudtrain.launcher.sync.content import Fetched, digest
+from cloudtrain.launcher.sync.content import Fetched
 from cloudtrain.launcher.sync.generations import File, blob_name
 from cloudtrain.launcher.sync.output import Output
 from cloudtrain.launcher.sync.tree import Seen
@@ -107,7 +107,9 @@ class Restorer:
             output.unprotected = {n for n in plain if not fetched.has_blob(self._target[n].sha256)}
         if output.access == MOUNTED:
             return {}
-        return {n: digest(seen.path) for n, seen in plain.items() if not self._target[n].sha256}
+        return {
+            n: files.digest(seen.path) for n, seen in plain.items() if not self._target[n].sha256
+        }
 
     def _has(self, seen: Seen | None, file: File) -> bool:
         if seen is None or seen.link or file.link:
@@ -118,5 +120,5 @@ class Restorer:
             return False
         key = (seen.path, seen.signature)
         if key not in self._hashes:
-            self._hashes[key] = digest(seen.path)
+            self._hashes[key] = files.digest(seen.path)
         return self._hashes[key] == file.sha256

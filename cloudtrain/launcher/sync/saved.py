@@ -14,7 +14,7 @@ from cloudtrain.launcher import files
 from cloudtrain.launcher.manifest import CHANNEL, COPIED, LOG_FOLDER, OWN_FOLDER
 from cloudtrain.launcher.shelf import Shelf, open_shelf
 from cloudtrain.launcher.sync import generations, tidy
-from cloudtrain.launcher.sync.content import Fetched, digest
+from cloudtrain.launcher.sync.content import Fetched
 from cloudtrain.launcher.sync.generations import BLOBS, File, Generation
 from cloudtrain.launcher.sync.history import History
 from cloudtrain.storage import CopyResult, Location, Progress, Storage, Where
@@ -113,7 +113,9 @@ def _has(target: str, name: str, file: File) -> bool:
     with contextlib.suppress(OSError):
         path = os.path.join(target, name)
         return (
-            bool(file.sha256) and os.path.getsize(path) == file.size and digest(path) == file.sha256
+            bool(file.sha256)
+            and os.path.getsize(path) == file.size
+            and files.digest(path) == file.sha256
         )
     return False
 

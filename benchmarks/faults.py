@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import os
 import random
 import shutil
@@ -17,19 +18,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests import fault_rounds as faults
-from tests.services import containers, environment, s3
+from tests.services import containers, environment
 from tests.storage.faults import FaultProxy
 
 FAULTS_A_ROUND = 3
 
 
 class Arena:
-    def __init__(self, folder: Path, server: s3.S3Server, engine: containers.DockerEngine) -> None:
+    def __init__(self, folder: Path, engine: containers.DockerEngine) -> None:
         self.hits: collections.Counter[str] = collections.Counter()
         self._folder = folder
-        self._server = server
         self._engine = engine
-        self._bucket = server.make_bucket()
         self._expected = faults.undisturbed(folder / "undisturbed")
 
     def play(self, seed: int) -> bool:
@@ -37,18 +36,19 @@ class Arena:
         fields: dict[str, object] = {"nodes": chance.choice([1, 1, 2])}
         kinds = [faults.kill_script, faults.kill_launcher, faults.kill_machine]
         kinds += [faults.kill_client, faults.stop_run]
-        with FaultProxy(self._server) as proxy:
+        with contextlib.ExitStack() as services:
+            env = {"DOCKER_HOST": self._engine.host, "CLOUDTRAIN_HOME": f"{folder}/home"}
             if chance.random() < 0.5:
                 fields.update(backend="docker", image=containers.BASE_IMAGE)
                 kinds.append(faults.container_killer(self._engine))
             if chance.random() < 0.6:
-                fields["output_dir"] = f"s3://{self._bucket}/{seed}/"
-                kinds.append(faults.store_killer(proxy))
+                store = services.enter_context(faults.MortalStore(self._folder / f"store-{seed}"))
+                proxy = services.enter_context(FaultProxy(store.server))
+                env.update(proxy.env())
+                fields["output_dir"] = f"s3://{store.server.make_bucket()}/{seed}/"
+                kinds += [store.kill_store, faults.store_cutter(proxy)]
             plan = chance.choices(kinds, k=FAULTS_A_ROUND)
-            env = {**proxy.env(), "DOCKER_HOST": self._engine.host}
-            game = faults.Round(
-                folder, seed, {**env, "CLOUDTRAIN_HOME": f"{folder}/home"}, **fields
-            )
+            game = faults.Round(folder, seed, env, **fields)
             try:
                 game.play(plan, self._expected)
                 left = self._engine.client.api.containers(all=True, filters={"name": game.name})
@@ -72,8 +72,8 @@ def main() -> int:
     isolated = environment.isolated(folder)
     os.environ.clear()
     os.environ.update(isolated)
-    with s3.minio(folder) as server, containers.engine() as engine:
-        arena = Arena(folder, server, engine)
+    with containers.engine() as engine:
+        arena = Arena(folder, engine)
         with ThreadPoolExecutor(options.at_once) as pool:
             passed = sum(pool.map(arena.play, range(options.first, options.first + options.rounds)))
     print(f"{passed} of {options.rounds} rounds passed. Faults that hit: {dict(arena.hits)}")

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from tests.jobs import write_job
+from tests.services import s3
 from tests.waiting import wait_for
 
 TRAINER = Path(__file__).with_name("fault_trainer.py")
@@ -162,19 +163,38 @@ def container_killer(engine):
     return kill_container
 
 
-def store_killer(proxy):
+def store_cutter(proxy):
     """`proxy` stands between the job and its store, and drops every connection while down."""
 
-    def kill_store(game):
+    def cut_store_off(game):
         proxy.down = True
         try:
-            if game.chance.random() < 0.5:
-                _kill(_one_of(game, game.scripts()))
-            time.sleep(game.chance.uniform(0.5, 7))
+            _outage(game)
         finally:
             proxy.down = False
 
-    return kill_store
+    return cut_store_off
+
+
+class MortalStore(contextlib.ExitStack):
+    """A MinIO for one round. Its fault kills it, and starts it again on the same data."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+        folder.mkdir(parents=True)
+        self.server = self.enter_context(s3.minio(folder))
+
+    def kill_store(self, game):
+        self.close()
+        _outage(game)
+        self.enter_context(s3.minio(self._folder, again=self.server))
+
+
+def _outage(game):
+    if game.chance.random() < 0.5:
+        _kill(_one_of(game, game.scripts()))
+    time.sleep(game.chance.uniform(0.5, 7))
 
 
 def _one_of(game, processes):

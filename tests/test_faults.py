@@ -20,7 +20,15 @@ def test_two_nodes_end_with_the_same_weights_through_an_outage(tmp_path, expecte
     with FaultProxy(s3_server) as proxy:
         output = f"s3://{s3_server.make_bucket()}/out"
         game = faults.Round(tmp_path, seed=2, env=proxy.env(), output_dir=output, nodes=2)
-        game.play([faults.kill_launcher, faults.store_killer(proxy)], expected)
+        game.play([faults.kill_launcher, faults.store_cutter(proxy)], expected)
+
+
+def test_job_ends_with_the_same_weights_when_its_store_is_killed(tmp_path, expected):
+    with faults.MortalStore(tmp_path / "store") as store:
+        output = f"s3://{store.server.make_bucket()}/out"
+        game = faults.Round(tmp_path, seed=4, env=store.server.env(), output_dir=output)
+        game.play([store.kill_store, faults.kill_script], expected)
+    assert game.hits[0] == "kill_store"
 
 
 def test_docker_job_ends_with_the_same_weights_and_leaves_no_container(

@@ -61,11 +61,14 @@ def moto(folder):
 
 
 @contextlib.contextmanager
-def minio(folder, host="127.0.0.1", prefix=()):
-    """`prefix` is a command that enters the network namespace in which `host` is."""
+def minio(folder, host="127.0.0.1", prefix=(), again=None):
+    """`prefix` is a command that enters the network namespace in which `host` is.
+
+    `again` is a server that ran in this folder before, whose address and keys are kept.
+    """
     program = tools.installed("s3") / "bin/minio"
-    address = f"{host}:{free_port()}"
-    server = S3Server("minio", f"http://{address}")
+    server = again or S3Server("minio", f"http://{host}:{free_port()}")
+    address = server.endpoint.removeprefix("http://")
     env = {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),

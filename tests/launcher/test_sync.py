@@ -12,6 +12,7 @@ from cloudtrain.launcher.sync import logs
 from cloudtrain.launcher.sync.calm import Calm, Look
 from cloudtrain.launcher.sync.generations import BLOBS, MANIFESTS, SET_ASIDE
 from cloudtrain.launcher.sync.saved import fetch_output
+from cloudtrain.launcher.sync.writers import Unfinished
 from cloudtrain.storage import Storage
 from tests.launcher.harness import copied
 from tests.storage.faults import ALWAYS, FaultProxy, refuse
@@ -85,6 +86,16 @@ def test_exit_that_abandons_an_open_checkpoint_counts_as_a_crash(job, tmp_path):
     run.wait_for_passes()
     assert run.open("torn").wait().state == "succeeded"
     assert run.printed("sees") == [{**WHOLE, "passes.log": "5"}]
+
+
+def test_a_look_just_after_the_scripts_death_does_not_forget_its_open_file():
+    unfinished = Unfinished()
+    unfinished.note({"model.pt": (1, 2, 3)}, now=0)
+    for now in (60, 61):
+        unfinished.note({}, now)
+        assert unfinished.signatures == {"model.pt": (1, 2, 3)}
+    unfinished.note({}, now=66)
+    assert unfinished.signatures == {}
 
 
 def test_what_a_kill_may_have_torn_is_kept_apart_until_it_is_rewritten(job, bucket):

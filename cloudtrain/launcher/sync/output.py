@@ -54,7 +54,7 @@ class Output:
         self._saved_logs: dict[str, tuple[int, int, int]] = {}
         self._lock = threading.Lock()
         self._last_vanished: set[str] = set()
-        self._last_writing: dict[str, tuple[int, int, int]] = {}
+        self._unfinished = writers.Unfinished()
         self._stirred = -NEVER  # when a file was last seen to be deleted or open
         self._skew = _clock_skew(self.staging)
 
@@ -76,9 +76,9 @@ class Output:
             for name, seen in changed.items():
                 age = now - seen.status.st_ctime
                 self.logs.observe(name, seen.status.st_size, name in writing, age)
-            if self._last_writing or set(vanished) - self._last_vanished:
+            if self._unfinished.any_open or set(vanished) - self._last_vanished:
                 self._stirred = now
-            self._last_writing = {name: everything[name].signature for name in writing}
+            self._unfinished.note({name: everything[name].signature for name in writing}, now)
             self._last_vanished = set(vanished)
             newest = sorted(changed, key=lambda name: -changed[name].status.st_ctime)[:5]
             last_change = max([self._stirred, *(changed[n].status.st_ctime for n in newest)])
@@ -91,9 +91,9 @@ class Output:
             }
 
     def was_abandoned(self) -> bool:
-        """Whether a changed file that was open at the last look has got no further since."""
+        """Whether a changed file that was lately seen open has got no further since."""
         now = {name: seen.signature for name, seen in self._checkpoints(shared=True).items()}
-        was = self._last_writing.items()
+        was = self._unfinished.signatures.items()
         return any(now.get(name) == then != self.known.get(name) for name, then in was)
 
     def capture(self, fingerprints: list[str] | None, listing_only: bool) -> dict[str, Any] | None:

@@ -9,6 +9,26 @@ import stat
 from typing import Iterator
 
 from cloudtrain.launcher import processes
+from cloudtrain.launcher.sync.calm import LONGEST_QUIET
+
+
+class Unfinished:
+    """The files that were lately seen open, each with the signature that it had then.
+
+    A dying script closes its files before its end shows. So a file counts as finished only once
+    the job has gone on for a while without it.
+    """
+
+    def __init__(self) -> None:
+        self.signatures: dict[str, tuple[int, int, int]] = {}
+        self.any_open = False  # at the last look
+        self._closed_since: dict[str, float] = {}
+
+    def note(self, open_files: dict[str, tuple[int, int, int]], now: float) -> None:
+        closed = {n: self._closed_since.get(n, now) for n in self.signatures if n not in open_files}
+        self._closed_since = {n: then for n, then in closed.items() if now - then < LONGEST_QUIET}
+        self.signatures = {**{n: self.signatures[n] for n in self._closed_since}, **open_files}
+        self.any_open = bool(open_files)
 
 
 def open_for_writing(children: processes.Children) -> set[tuple[int, int]]:

@@ -2,14 +2,17 @@
 
 Run `.ci/install s3`, then: python -m benchmarks.sync_cost
 
-A shared machine's speed drifts by far more than 3% within minutes. So each run's wall time is
-divided by its script's own CPU time, which drifts alike, before it is set against the bare run's.
+The script's work is hashing. A loop in Python cannot show 3%: its speed differs by a tenth and
+more between processes, and drifts with the machine's other users.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
+import hashlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,16 +22,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cloudtrain.launcher.manifest import Place
-from tests.launcher.harness import Job, copied, mounted
+from tests.launcher.harness import PRELUDE, Job, copied, mounted
 from tests.services import environment, s3
 
+BARE = "bare script"
 TRAINER = """
-    import os, time
+    import hashlib, os, time
     out = os.environ["CLOUDTRAIN_OUTPUT_DIR"]
     weights = bytearray(os.urandom({megabytes} << 20))
+    batch = memoryview(weights)[:1 << 20]
     with open(out + "/train.log", "w", 1) as log:
         for step in range(1, {steps} + 1):
-            weights[step] = sum(number * number for number in range({work})) % 256
+            for _ in range({work}):
+                weights[step] = hashlib.md5(batch).digest()[0]
             print("step", step, "loss", 1 / step)
             print("step", step, file=log)
             if step % 100 == 0:
@@ -41,10 +47,12 @@ TRAINER = """
 
 
 def work_of_a_step() -> int:
-    """The length of a loop that takes a tenth of a second here."""
+    """How many MiB this machine hashes in a tenth of a second."""
+    batch = bytes(1 << 20)
     began = time.process_time()
-    sum(number * number for number in range(50_000_000))
-    return int(50_000_000 * 0.1 / (time.process_time() - began))
+    for _ in range(1000):
+        hashlib.md5(batch)
+    return int(1000 * 0.1 / (time.process_time() - began))
 
 
 class Cost(NamedTuple):
@@ -54,8 +62,14 @@ class Cost(NamedTuple):
 
 
 def run_bare(script: str, folder: Path) -> Cost:
-    variables = {"CLOUDTRAIN_OUTPUT_DIR": str(folder), "PYTHONUNBUFFERED": "1"}
-    command = [sys.executable, "-c", script]
+    variables = {
+        **os.environ,
+        "CLOUDTRAIN_OUTPUT_DIR": str(folder),
+        "CLOUDTRAIN_ATTEMPT": "1",
+        "CLOUDTRAIN_NODE_RANK": "0",
+        "PYTHONUNBUFFERED": "1",
+    }
+    command = [sys.executable, "-c", PRELUDE + script]
     wall, cpu = measure(subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL))
     return Cost(wall, cpu, cpu)
 
@@ -77,32 +91,56 @@ def measure(process: subprocess.Popen[bytes]) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_utime + usage.ru_stime
 
 
-def show(label: str, cost: Cost, bare: Cost) -> None:
-    slowdown = (cost.wall / cost.script_cpu) / (bare.wall / bare.script_cpu) - 1
-    share = (cost.cpu - cost.script_cpu) / cost.wall
-    cells = [label, f"{cost.wall:.1f}", f"{cost.script_cpu:.1f}", f"{slowdown:.1%}", f"{share:.1%}"]
-    print("|", " | ".join(cells), "|", flush=True)
+def run_round(script: str, bucket: str, turn: int) -> dict[str, Cost]:
+    """Each way once. They take turns to go first, so that a drift favours none."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        outputs = {"bucket": copied(f"s3://{bucket}/out"), "in place": mounted(folder / "out")}
+        labels = collections.deque([BARE, *outputs])
+        labels.rotate(turn)
+        return {
+            label: run_launched(script, folder / label, outputs[label])
+            if label in outputs
+            else run_bare(script, folder)
+            for label in labels
+        }
+
+
+def spread(shares: list[float]) -> str:
+    return f"{statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
+
+
+def show(label: str, rounds: list[dict[str, Cost]]) -> None:
+    pairs = [(costs[label], costs[BARE]) for costs in rounds]
+    columns = [
+        [ours.wall / bare.wall - 1 for ours, bare in pairs],
+        [(ours.wall / ours.script_cpu) / (bare.wall / bare.script_cpu) - 1 for ours, bare in pairs],
+        [(ours.cpu - ours.script_cpu) / ours.wall for ours, _ in pairs],
+    ]
+    print("|", " | ".join([label, *map(spread, columns)]), "|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=300, help="with a checkpoint every ten")
+    parser.add_argument("--seconds", type=int, default=120, help="with a checkpoint every ten")
     parser.add_argument("--megabytes", type=int, default=100, help="of each checkpoint")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     sizes = {"megabytes": options.megabytes, "steps": 10 * options.seconds}
     script = textwrap.dedent(TRAINER).format(work=work_of_a_step(), **sizes)
+    rounds = []
     with tempfile.TemporaryDirectory() as name, s3.minio(Path(name)) as server:
-        folder = Path(name)
-        isolated = environment.isolated(folder)
+        isolated = environment.isolated(Path(name))
         os.environ.clear()
         os.environ.update({**isolated, **server.env()})
-        print("| Output | Wall, s | Script's CPU, s | Slowdown | Launcher's share of a core |")
-        print("|---|---|---|---|---|")
-        bare = run_bare(script, folder)
-        show("bare script", bare, bare)
-        bucket = copied(f"s3://{server.make_bucket()}/out")
-        for label, output in {"bucket": bucket, "in place": mounted(folder / "out")}.items():
-            show(label, run_launched(script, folder / label, output), bare)
+        for turn in range(options.rounds):
+            rounds.append(run_round(script, server.make_bucket(), turn))
+            walls = (f"{label} {cost.wall:.1f} s" for label, cost in rounds[-1].items())
+            print(f"Round {turn + 1}:", ", ".join(walls), flush=True)
+    print("| Output | Slowdown | Of which waiting | Launcher's share of a core |")
+    print("|---|---|---|---|")
+    for label in ("bucket", "in place"):
+        show(label, rounds)
 
 
 if __name__ == "__main__":
